@@ -5,6 +5,8 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 /// The process starts a century into the scale, which leaves room for entries older than it.
 const START_NANOS: u64 = 100 * 365 * 86_400 * 1_000_000_000;
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -86,25 +88,79 @@ impl AtomicMoment {
     }
 }
 
-/// Spaces out a repeated step, without delaying a short burst of them.
+/// Spaces out a repeated step, without delaying a short burst of them. Those who share it go in the order they came.
 pub struct Pace {
     interval: Duration,
     burst: Duration,
-    next: Moment,
+    next: Mutex<Moment>,
 }
 
 impl Pace {
     pub fn new(interval: Duration, burst: u32) -> Self {
-        Self { interval, burst: interval * burst, next: Moment::LONG_AGO }
+        Self { interval, burst: interval * burst, next: Mutex::new(Moment::LONG_AGO) }
     }
 
     /// When the next step may be taken.
     pub fn next(&self) -> Moment {
-        self.next
+        *self.next.lock()
     }
 
-    pub async fn step(&mut self) {
-        self.next.reached().await;
-        self.next = self.next.max(Moment::now() - self.burst) + self.interval;
+    pub async fn step(&self) {
+        self.book(Moment::now()).reached().await;
+    }
+
+    /// A turn is booked before it is waited for, so that nobody can take it meanwhile.
+    fn book(&self, now: Moment) -> Moment {
+        let next = &mut *self.next.lock();
+        let turn = (*next).max(now - self.burst);
+        *next = turn + self.interval;
+        turn
+    }
+}
+
+/// The pauses between tries, each twice the last.
+pub struct Backoff {
+    first: Duration,
+    longest: Duration,
+    next: Duration,
+}
+
+impl Backoff {
+    pub const fn new(first: Duration, longest: Duration) -> Self {
+        Self { first, longest, next: first }
+    }
+
+    /// Whether there has been no pause since the last success.
+    pub fn is_fresh(&self) -> bool {
+        self.next == self.first
+    }
+
+    pub fn reset(&mut self) {
+        self.next = self.first;
+    }
+
+    pub async fn pause(&mut self) {
+        tokio::time::sleep(self.next).await;
+        self.next = self.longest.min(self.next * 2);
+    }
+
+    /// For work that only ever ends by failing. It counts as a success if it outlasted the longest pause.
+    pub async fn pause_after(&mut self, began: Moment) {
+        if began.elapsed() > self.longest {
+            self.reset();
+        }
+        self.pause().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pace_lets_a_burst_through_and_then_hands_out_turns_in_order() {
+        let (pace, now) = (Pace::new(Duration::from_millis(10), 2), Moment::now());
+        let waits = [(); 6].map(|()| pace.book(now).since(now).as_millis());
+        assert_eq!(waits, [0, 0, 0, 10, 20, 30]);
     }
 }

@@ -22,12 +22,12 @@ use super::{Ask, Feed, Sink};
 use crate::clock::{Moment, Pace};
 use crate::postgres::{self, Lsn, Problem, Replicas, Server, bounded};
 
-// Together these keep a session under 1,000 statements a second, whatever the rate of requests and writes.
-const SAMPLE_INTERVAL: Duration = Duration::from_micros(2_200);
-const VISIBILITY_INTERVAL: Duration = Duration::from_micros(2_800);
+/// Between snapshots and samples of the WAL's end, taken together. With messages and heartbeats, it keeps a session
+/// under 1,000 statements a second, whatever the rate of requests and writes.
+const STATEMENT_INTERVAL: Duration = Duration::from_micros(1_200);
 /// Each message uses up a transaction id.
 const MESSAGE_INTERVAL: Duration = Duration::from_millis(20);
-const BURST: u32 = 10;
+const BURST: u32 = 20;
 /// How long rows are left to gather during a large transaction.
 const BULK_PAUSE: Duration = Duration::from_micros(150);
 
@@ -47,6 +47,7 @@ pub struct Pipeline<'a, S> {
     durable: bool,
     backlog: Mutex<Backlog>,
     news: Notify,
+    pace: Pace,
 }
 
 type Ended = Result<Infallible, Problem>;
@@ -54,7 +55,8 @@ type Ended = Result<Infallible, Problem>;
 impl<'a, S: Sink> Pipeline<'a, S> {
     pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64) -> Self {
         let backlog = Mutex::new(Backlog::new(stream.start));
-        Self { feed, sink, history, durable: stream.durable, backlog, news: Notify::new() }
+        let pace = Pace::new(STATEMENT_INTERVAL, BURST);
+        Self { feed, sink, history, durable: stream.durable, backlog, news: Notify::new(), pace }
     }
 
     async fn next_event(&self, client: &mut ReplicationClient) -> Result<ReplicationEvent, Problem> {
@@ -122,7 +124,6 @@ impl<'a, S: Sink> Pipeline<'a, S> {
     pub async fn settle(&self, sql: &mut PgConnection) -> Ended {
         let settings = self.feed.settings();
         let mut again = SecondDeletes::new(settings.second_delete, self.backlog.lock().position);
-        let mut pace = Pace::new(VISIBILITY_INTERVAL, BURST);
         loop {
             while !self.backlog.lock().has_news() && Moment::now() < again.next_due() {
                 tokio::select! {
@@ -131,10 +132,10 @@ impl<'a, S: Sink> Pipeline<'a, S> {
                 }
             }
             if !self.backlog.lock().changes.xids.is_empty() {
-                pace.step().await;
+                self.pace.step().await;
             }
             let mut draft = self.backlog.lock().take();
-            wait_until_visible(sql, draft.xids).await?;
+            wait_until_visible(sql, draft.xids, &self.pace).await?;
             if let Some(replicas) = settings.replicas.as_ref().filter(|_| draft.replay_to > 0) {
                 self.wait_for(replicas, draft.replay_to).await?;
             }
@@ -157,7 +158,7 @@ impl<'a, S: Sink> Pipeline<'a, S> {
 
     /// Turns asks into barriers, and writes a message when the stream does not reach one by itself.
     pub async fn sample(&self, sql: &mut PgConnection, mut queue: mpsc::Receiver<Ask>) -> Ended {
-        let (mut samples, mut messages) = (Pace::new(SAMPLE_INTERVAL, BURST), Pace::new(MESSAGE_INTERVAL, 1));
+        let messages = Pace::new(MESSAGE_INTERVAL, 1);
         loop {
             let nudge_at = self.backlog.lock().next_nudge().max(messages.next());
             tokio::select! {
@@ -171,7 +172,7 @@ impl<'a, S: Sink> Pipeline<'a, S> {
                     }
                 }
                 Some(first) = queue.recv() => {
-                    samples.step().await;
+                    self.pace.step().await;
                     let asks: Vec<_> = std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok())).collect();
                     let target = postgres::insert_position(&mut *sql).await?;
                     // Heartbeats give the WAL writer time to flush, so that an idle database is not written to.

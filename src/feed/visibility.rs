@@ -12,7 +12,12 @@ use std::time::Duration;
 
 use sqlx::PgConnection;
 
+use crate::clock::{Backoff, Pace};
 use crate::postgres::{Problem, bounded};
+
+/// A commit usually shows within a round trip or two, while the shortest sleep takes a millisecond or two.
+const QUICK_RETRIES: u64 = 3;
+const STALLED: Backoff = Backoff::new(Duration::from_millis(1), Duration::from_millis(20));
 
 /// Which transactions had ended at some instant.
 #[derive(Debug)]
@@ -38,15 +43,23 @@ impl Snapshot {
     }
 }
 
-pub async fn wait_until_visible(sql: &mut PgConnection, mut xids: Vec<u32>) -> Result<(), Problem> {
-    let mut pause = Duration::ZERO;
+/// The caller has taken a step of `pace` for the first look.
+pub async fn wait_until_visible(
+    sql: &mut PgConnection,
+    mut xids: Vec<u32>,
+    pace: &Pace,
+) -> Result<(), Problem> {
+    let (mut looks, mut backoff) = (0, STALLED);
     while !xids.is_empty() {
-        if !pause.is_zero() {
-            tokio::time::sleep(pause).await;
+        if looks > QUICK_RETRIES {
+            backoff.pause().await;
+        }
+        if looks > 0 {
+            pace.step().await;
         }
         let snapshot = Snapshot::take(sql).await?;
         xids.retain(|&xid| !snapshot.sees(xid));
-        pause = (pause * 2 + Duration::from_micros(100)).min(Duration::from_millis(20));
+        looks += 1;
     }
     Ok(())
 }

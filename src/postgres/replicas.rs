@@ -50,7 +50,7 @@ impl Replicas {
             if replayed >= needed {
                 return Some(replayed);
             }
-            let mut pace = self.sampling.lock().await;
+            let pace = self.sampling.lock().await;
             if Moment::now() < self.resting_until.get() {
                 return None;
             }
