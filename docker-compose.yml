@@ -10,8 +10,7 @@ x-image: &image
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
-x-database: &database
-  DATABASE_URL: postgres://postgres:shop@postgres/shop?sslmode=disable
+x-database: &database postgres://postgres:shop@postgres/shop?sslmode=disable
 
 x-checks: &checks
   interval: 2s
@@ -22,7 +21,7 @@ x-checks: &checks
 x-seawall: &seawall
   <<: *image
   environment:
-    <<: *database
+    DATABASE_URL: *database
     SEAWALL_ADMIN_TOKEN: ${SEAWALL_ADMIN_TOKEN:-demo}
   volumes:
     - ./config/compose.toml:/etc/seawall/seawall.toml:ro
@@ -58,8 +57,7 @@ services:
 
   api:
     <<: *image
-    command: [demo, api, --listen, "0.0.0.0:3000"]
-    environment: *database
+    command: [demo, api, --listen, "0.0.0.0:3000", --database-url, *database]
     depends_on:
       postgres: { condition: service_healthy }
     healthcheck:

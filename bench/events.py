@@ -30,7 +30,8 @@ def many_tables(rig: Rig) -> None:
         made, config = tables, rig.dir / f"{tables}.toml"
         init = [rig.binary, "init", "--database-url", rig.shop["postgres"], "--origin", origin, "-o", config]
         figures = {"init_s": seconds(output, init)}
-        figures["check_s"] = seconds(output, [rig.binary, "check", "-c", config])
+        check = ["env", f"DATABASE_URL={rig.shop['postgres']}", rig.binary, "check", "-c", config]
+        figures["check_s"] = seconds(output, check)
         routes = "".join(route(f"/t{n}/{{id}}", f"t{n}.id = {{id}}") for n in range(tables))
         figures["start_to_live_s"] = seconds(rig.seawall, routes)
         rig.record(f"{tables:,} tables", **figures)

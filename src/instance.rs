@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
@@ -11,14 +12,15 @@ use tokio_util::task::TaskTracker;
 
 use crate::cache::{Memory, Tokens};
 use crate::clock::Moment;
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::feed::{self, Ask, Feed};
 use crate::fleet::Fleet;
 use crate::guard::Guards;
 use crate::origin::{self, Admission, Origin};
-use crate::proxy::{Core, Proxy, Traffic};
+use crate::proxy::{Core, Findings, Proxy, Traffic};
 use crate::reload::Reloader;
 use crate::server::{self, Server};
+use crate::shadow::Survey;
 use crate::sql::SqlRoutes;
 
 pub struct Instance {
@@ -26,6 +28,8 @@ pub struct Instance {
     pub core: Arc<Core>,
     pub reloader: Reloader,
     pub started: Moment,
+    /// From then on, whatever it lacks makes it degraded and not starting.
+    pub has_been_live: AtomicBool,
     /// Cancelled when the instance is told to stop.
     pub stopping: CancellationToken,
     /// Tasks that end soon after that, and that the process waits for.
@@ -43,7 +47,7 @@ impl Instance {
     where
         F: Future<Output = Result<()>>,
     {
-        let server = Server::bind(server_options(&config))?;
+        let server = Server::bind(server::Options::from(&config))?;
         let (core, asks) = core(&config)?;
         let origin = origin(&config, &core)?;
         tracing::info!("listening on {}", config.listen);
@@ -55,6 +59,7 @@ impl Instance {
             reloader,
             core: core.clone(),
             started: Moment::now(),
+            has_been_live: AtomicBool::new(false),
             stopping: stopping.clone(),
             farewells: TaskTracker::new(),
         });
@@ -78,9 +83,29 @@ impl Instance {
         drained.cancel();
         instance.farewells.close();
         instance.farewells.wait().await;
-        core.shadow.as_ref().inspect(|survey| print!("{}", survey.report()));
+        core.shadow.as_ref().inspect(|survey| print_findings(survey, &instance.proxy.load()));
         following.map(|thread| thread.join());
         Ok(())
+    }
+}
+
+/// What shadow mode has learnt, with the wrong answers last, where they are seen.
+fn print_findings(survey: &Survey, proxy: &Proxy) {
+    print!("{}", survey.report());
+    let routes = || proxy.config.routes.iter().map(|route| &route.path).zip(&proxy.routes);
+    for (route, state) in routes() {
+        if let widened @ 1.. = state.widened.load(Ordering::Relaxed) {
+            println!("{route} widened a dependency to its whole table in {widened} of its fills");
+        }
+    }
+    for (route, state) in routes() {
+        if let Findings { checked, mismatches, last: Some(last), .. } = state.audit.findings() {
+            println!(
+                "{route} would have been wrong in {mismatches} of {checked} hits, last at {:?} in {:?}: \
+                 depends_on may lack a table",
+                last.json_path, last.path
+            );
+        }
     }
 }
 
@@ -96,7 +121,7 @@ fn core(config: &Config) -> Result<(Arc<Core>, Option<mpsc::Receiver<Ask>>)> {
     let core = Core {
         memory: Memory::new(config.cache.memory),
         fleet: fleet.map(Arc::new),
-        admission: Arc::new(Admission::new(admission_limits(config.origin.as_ref()))),
+        admission: Arc::new(Admission::new(config.into())),
         sql: config.postgres.as_ref().map(SqlRoutes::new).transpose()?,
         traffic: Traffic::default(),
         shadow: config.shadow.then(Default::default),
@@ -142,41 +167,6 @@ fn follow(
 }
 
 pub fn origin(config: &Config, core: &Core) -> Result<Option<Arc<Origin>>> {
-    let new = |origin| Ok(Arc::new(Origin::new(&origin_options(origin), core.admission.clone())?));
+    let new = |origin| Ok(Arc::new(Origin::new(&origin::Options::from(origin), core.admission.clone())?));
     config.origin.as_ref().map(new).transpose()
-}
-
-pub fn server_options(config: &Config) -> server::Options {
-    let limits = &config.limits;
-    server::Options {
-        listen: config.listen.to_string(),
-        tls: config.tls.as_ref().map(|tls| server::Tls { cert: tls.cert.clone(), key: tls.key.clone() }),
-        max_header_bytes: limits.max_header_bytes as usize,
-        max_url_bytes: limits.max_url_bytes as usize,
-        max_connections: limits.max_connections,
-        idle_timeout: limits.idle_timeout,
-        header_timeout: limits.header_timeout,
-        drain_timeout: limits.drain_timeout,
-    }
-}
-
-pub fn origin_options(origin: &config::Origin) -> origin::Options {
-    origin::Options {
-        url: origin.url.to_string(),
-        timeout: origin.timeout,
-        connect_timeout: origin.connect_timeout,
-        http2: origin.http2,
-        ca_file: origin.ca_file.clone(),
-        preserve_host: origin.preserve_host,
-    }
-}
-
-/// With no `[origin]` the fills are SQL statements, each of which takes a connection to Postgres.
-pub fn admission_limits(origin: Option<&config::Origin>) -> origin::Limits {
-    origin::Limits {
-        max_concurrency: origin.map_or(128, |origin| origin.max_concurrency),
-        max_passthrough: origin.map_or(1024, |origin| origin.max_passthrough),
-        max_queue: origin.map_or(10_000, |origin| origin.max_queue),
-        queue_timeout: origin.map_or(std::time::Duration::from_secs(5), |origin| origin.queue_timeout),
-    }
 }

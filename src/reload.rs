@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use crate::config::{Config, Limits, Postgres, Redis};
 use crate::instance::{self, Instance};
+use crate::origin;
 use crate::proxy::Proxy;
 use crate::server::{self, Certificate};
 
@@ -62,7 +63,7 @@ impl Reloader {
             let fixed = needing_restart(&old.config, &config);
             ensure!(fixed.is_empty(), "a change to {} needs a restart", fixed.join(", "));
             let origin = instance::origin(&config, &old.core)?;
-            let tls = instance::server_options(&config).tls.as_ref().map(server::acceptor).transpose()?;
+            let tls = server::Options::from(&config).tls.as_ref().map(server::acceptor).transpose()?;
             Ok((config, origin, tls))
         };
         let (mut config, origin, tls) = tokio::task::spawn_blocking(read).await??;
@@ -103,7 +104,7 @@ fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
     fixed!(old, new, "": listen, workers, name);
     fixed!(old.admin, new.admin, "admin.": listen);
     fixed!(old.cache, new.cache, "cache.": memory, second_delete);
-    let admission = |config: &Config| instance::admission_limits(config.origin.as_ref());
+    let admission = |config: &Config| origin::Limits::from(config);
     fixed!(admission(old), admission(new), "origin.": max_concurrency, max_passthrough, max_queue, queue_timeout);
     fixed!(
         Some(&old.limits),

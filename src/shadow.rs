@@ -182,7 +182,9 @@ fn setting(part: &KeyPart) -> Option<String> {
 impl std::fmt::Display for Report {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         for route in &self.routes {
-            writeln!(f, "{} would hit {:.1}%: {:?}", route.path, 100.0 * route.hit_rate, route.would)?;
+            let reasons: Vec<_> =
+                route.would.iter().map(|(reason, count)| format!("{reason} {count}")).collect();
+            writeln!(f, "{} would hit {:.1}%: {}", route.path, 100.0 * route.hit_rate, reasons.join(", "))?;
             for Gain { setting, hit_rate, differing } in &route.gains {
                 let (gain, differing) = (100.0 * hit_rate, 100.0 * differing);
                 writeln!(

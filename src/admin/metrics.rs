@@ -10,7 +10,8 @@ use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 use strum::VariantArray;
 
-use super::status::{FeedStatus, RouteStatus, State, Status};
+use super::health::State;
+use super::status::{FeedStatus, RouteStatus, Status};
 use crate::fleet::FleetStatus;
 use crate::instance::Instance;
 use crate::origin::{BreakerState, GateStats};

@@ -3,6 +3,7 @@
 mod access;
 mod actions;
 mod dashboard;
+mod health;
 mod metrics;
 mod pulse;
 mod status;

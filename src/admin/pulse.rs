@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::status::{State, Status};
+use super::health::State;
+use super::status::Status;
 use crate::instance::Instance;
 use crate::traffic::{Health, Member, Overview, Roster, Second, unix_time};
 

@@ -10,7 +10,6 @@ use crate::clock::Moment;
 use crate::config::{self, Config, Redis};
 use crate::fleet::{Address, Keys, within};
 use crate::http::Body;
-use crate::instance::{admission_limits, origin_options};
 use crate::origin::{self, Admission, Origin};
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -18,8 +17,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Any answer at all shows that the address, TLS and protocol are right.
 pub async fn origin(settings: &config::Origin) -> Report {
     let ask = async {
-        let options = origin::Options { timeout: PATIENCE, ..origin_options(settings) };
-        let origin = Origin::new(&options, Arc::new(Admission::new(admission_limits(Some(settings)))))?;
+        let options = origin::Options { timeout: PATIENCE, ..settings.into() };
+        let origin = Origin::new(&options, Arc::new(Admission::new(settings.into())))?;
         anyhow::Ok(origin.send(http::Request::head("/").body(Body::Empty)?).await?)
     };
     let (mut report, url) = (Report::default(), &settings.url);

@@ -14,7 +14,7 @@ use crate::config::Config;
 )]
 pub struct Args {
     /// The config to check
-    #[arg(long, short, value_name = "FILE", env = "SEAWALL_CONFIG", default_value = "seawall.toml")]
+    #[arg(long, short, value_name = "FILE", env = "SEAWALL_CONFIG", default_value = super::CONFIG_FILE)]
     config: PathBuf,
 }
 

@@ -60,8 +60,9 @@ struct ShopArgs {
 enum Part {
     /// Serve only the shop's API, on a database of yours in which it creates the shop's tables
     Api {
-        /// The database to use
-        #[arg(long, value_name = "URL", env = "DATABASE_URL", hide_env_values = true)]
+        /// The database to create the shop's tables in
+        // Never from DATABASE_URL, which is likely to name a real one.
+        #[arg(long, value_name = "URL")]
         database_url: String,
         /// Where to listen
         #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:3000")]
@@ -118,12 +119,13 @@ async fn demo(args: &Args) -> Result<()> {
     eprintln!("Starting Postgres and stocking the shop with {} products...", args.shop.products);
     // With a cap on the WAL that a slot may keep, seawall uses a durable one.
     let settings = [("port", &*port), ("shared_buffers", "256MB"), ("max_slot_wal_keep_size", "2GB")];
-    let postgres = LocalPostgres::start(&settings).await?;
+    let postgres = LocalPostgres::start_with_password(&settings).await?;
     let shop = Shop::open(&format!("{}?sslmode=disable", postgres.url()), args.shop.products).await?;
     let redis = match !args.no_redis && LocalRedis::is_installed() {
-        true => {
-            Some(LocalRedis::start(&["--maxmemory", "512mb", "--maxmemory-policy", "allkeys-lru"]).await?)
-        }
+        true => Some(
+            LocalRedis::start_with_password(&["--maxmemory", "512mb", "--maxmemory-policy", "allkeys-lru"])
+                .await?,
+        ),
         false => None,
     };
     let backends = Backends {

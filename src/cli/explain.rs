@@ -21,12 +21,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let mut question = Question { url: args.url, headers: [("accept".into(), "*/*".into())].into() };
+    let mut headers = Vec::new();
     for header in &args.headers {
         let (name, value) = header.split_once(':').context("write a header as 'Name: value'")?;
-        question.headers.insert(name.to_ascii_lowercase(), value.into());
+        headers.push((name.trim().to_ascii_lowercase(), value.to_owned()));
     }
-    question.headers.retain(|_, value| !value.trim().is_empty());
+    if headers.iter().all(|(name, _)| name != "accept") {
+        headers.push(("accept".into(), "*/*".into()));
+    }
+    headers.retain(|(_, value)| !value.trim().is_empty());
+    let question = Question { url: args.url, headers };
     let explanation: Explanation = args.remote.post("/explain", &question)?;
     for (label, text) in explanation.lines {
         writeln!(std::io::stdout(), "{label:<12} {}", text.replace(char::is_control, " "))?;

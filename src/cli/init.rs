@@ -34,7 +34,7 @@ pub struct Args {
     trailing_slash: bool,
 
     /// The file to write, or - for standard output
-    #[arg(long, short, value_name = "FILE", default_value = "seawall.toml")]
+    #[arg(long, short, value_name = "FILE", default_value = super::CONFIG_FILE)]
     output: PathBuf,
 
     /// Replace the file if it exists

@@ -17,6 +17,8 @@ use anyhow::{Context, Result};
 use clap::{CommandFactory, Parser, Subcommand, ValueEnum};
 use tracing_subscriber::EnvFilter;
 
+const CONFIG_FILE: &str = "seawall.toml";
+
 const GETTING_STARTED: &str = "\
 Getting started:
   seawall demo                          Try it on a throwaway database and a sample API

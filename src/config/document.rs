@@ -5,7 +5,7 @@ use std::ops::Range;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::error::Problem;
+use super::error::{Problem, is_variable_name};
 use super::route::Policy;
 use super::section::Section;
 
@@ -15,6 +15,8 @@ type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
 pub struct Node {
     pub span: Range<usize>,
     pub value: Value,
+    /// The environment variables that went into the value.
+    variables: Vec<String>,
 }
 
 #[derive(Clone)]
@@ -34,8 +36,21 @@ pub struct Entry {
 
 impl Node {
     pub fn parse(text: &str, environment: Environment) -> Result<Self, Problem> {
-        let table = DeTable::parse(text).map_err(|error| Problem::syntax(text, &error))?;
-        Self::convert(&Spanned::new(0..0, DeValue::Table(table.into_inner())), environment)
+        Self::convert(&Spanned::new(0..0, DeValue::Table(top_table(text)?)), environment)
+    }
+
+    /// One section, less the keys in `skipped`. The variables that the rest of the file reads need not be set.
+    pub fn parse_section(
+        text: &str,
+        name: &str,
+        skipped: &[&str],
+        environment: Environment,
+    ) -> Result<Self, Problem> {
+        let Some(mut section) = top_table(text)?.remove(name) else { return Self::literal("{}") };
+        if let DeValue::Table(table) = section.get_mut() {
+            skipped.iter().for_each(|key| drop(table.remove(*key)));
+        }
+        Self::convert(&section, environment)
     }
 
     /// A single value, such as a setting's default.
@@ -44,9 +59,9 @@ impl Node {
     }
 
     fn convert(source: &Spanned<DeValue>, environment: Environment) -> Result<Self, Problem> {
-        let span = source.span();
+        let (span, mut variables) = (source.span(), Vec::new());
         let value = match source.get_ref() {
-            DeValue::String(text) => Value::Scalar(expand(text, environment, &span)?),
+            DeValue::String(text) => Value::Scalar(expand(text, environment, &span, &mut variables)?),
             DeValue::Integer(number) => Value::Scalar(number.to_string()),
             DeValue::Float(number) => Value::Scalar(number.to_string()),
             DeValue::Boolean(flag) => Value::Scalar(flag.to_string()),
@@ -64,7 +79,7 @@ impl Node {
                 Value::Table(entries)
             }
         };
-        Ok(Self { span, value })
+        Ok(Self { span, value, variables })
     }
 
     /// Copies into each `[[route]]` the `[defaults]` that it does not set itself.
@@ -120,12 +135,25 @@ impl Node {
     }
 
     pub fn problem(&self, message: impl Into<String>) -> Problem {
+        let mut message = message.into();
+        if !self.variables.is_empty() {
+            message += &format!(" (from the environment variable {})", self.variables.join(" and "));
+        }
         Problem::new(self.span.clone(), message)
     }
 }
 
-/// Replaces `${NAME}` and `${NAME:-fallback}`. `$${` is a literal `${`.
-fn expand(text: &str, environment: Environment, span: &Range<usize>) -> Result<String, Problem> {
+fn top_table(text: &str) -> Result<DeTable<'_>, Problem> {
+    Ok(DeTable::parse(text).map_err(|error| Problem::syntax(text, &error))?.into_inner())
+}
+
+/// Replaces `${NAME}` and `${NAME:-fallback}`. `$${` is a literal `${`. The names that had a value go in `used`.
+fn expand(
+    text: &str,
+    environment: Environment,
+    span: &Range<usize>,
+    used: &mut Vec<String>,
+) -> Result<String, Problem> {
     let mut expanded = String::new();
     let mut rest = text;
     while let Some((before, after)) = rest.split_once("${") {
@@ -141,11 +169,14 @@ fn expand(text: &str, environment: Environment, span: &Range<usize>) -> Result<S
         };
         let (inside, after) = after.split_once('}').ok_or_else(malformed)?;
         let (name, fallback) = inside.split_once(":-").map_or((inside, None), |(a, b)| (a, Some(b)));
-        if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        if !is_variable_name(name) {
             return Err(malformed());
         }
         match (environment(name).filter(|value| !value.is_empty() || fallback.is_none()), fallback) {
-            (Some(value), _) => expanded.push_str(&value),
+            (Some(value), _) => {
+                expanded.push_str(&value);
+                used.push(name.to_owned());
+            }
             (None, Some(fallback)) => expanded.push_str(fallback),
             (None, None) => {
                 return Err(Problem::new(

@@ -79,8 +79,11 @@ impl ConfigError {
         } else {
             let line = line_around(text, span.start);
             let above = text[..line.start].matches('\n').count();
-            let shown = OneLine { above, text: mask(&text[line.clone()], hide_value) + " " };
             let place = |offset: usize| offset.min(line.end) - line.start;
+            let mut shown = OneLine { above, text: mask(&text[line.clone()], hide_value) + " " };
+            if let Some(written) = text.get(span.clone()).filter(|written| is_lone_variable(written)) {
+                shown.text.replace_range(place(span.start)..place(span.end), written);
+            }
             diagnostic.message = format!("{name}:{}: {message}", above + 1);
             diagnostic.labels = Some(vec![LabeledSpan::underline(place(span.start)..place(span.end))]);
             Report::new(diagnostic).with_source_code(shown)
@@ -146,6 +149,16 @@ fn line_around(text: &str, offset: usize) -> Range<usize> {
     let offset = text.floor_char_boundary(offset);
     let start = text[..offset].rfind('\n').map_or(0, |newline| newline + 1);
     start..text[offset..].find(['\r', '\n']).map_or(text.len(), |end| offset + end)
+}
+
+pub fn is_variable_name(name: &str) -> bool {
+    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+}
+
+/// Whether a value is written as `"${NAME}"`, which says where a secret is and nothing of it.
+fn is_lone_variable(written: &str) -> bool {
+    let name = written.trim_matches(['"', '\'']).strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
+    name.is_some_and(is_variable_name)
 }
 
 /// Stars out what could be a secret, byte for byte so that offsets hold. The line may not be valid TOML.

@@ -37,13 +37,13 @@ pub use source::{ResponsePath, Source};
 pub use statement::Statement;
 
 use document::Node;
-use section::Section;
+use error::Problem;
+use section::{Section, refuse_unknown};
 
 impl Config {
     /// Reads a file. The relative paths in it are taken from the file's folder.
     pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        let name = path.display().to_string();
-        let text = std::fs::read_to_string(path).map_err(|cause| ConfigError::unreadable(&name, &cause))?;
+        let (name, text) = read_file(path)?;
         let mut config = Self::parse(&name, &text)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let files = (config.tls.iter_mut().flat_map(|tls| [&mut tls.cert, &mut tls.key]))
@@ -57,7 +57,7 @@ impl Config {
 
     /// Reads a file's text. `name` is what errors call it.
     pub fn parse(name: &str, text: &str) -> Result<Self, ConfigError> {
-        Self::parse_with(name, text, &|variable| std::env::var(variable).ok())
+        Self::parse_with(name, text, &variable)
     }
 
     /// Like [`Config::parse`], with `${NAME}` looked up in `environment`.
@@ -66,9 +66,40 @@ impl Config {
         text: &str,
         environment: &dyn Fn(&str) -> Option<String>,
     ) -> Result<Self, ConfigError> {
-        let text = text.trim_start_matches('\u{feff}');
-        Node::parse(text, environment)
-            .and_then(|root| Self::read(&root.with_route_defaults()))
-            .map_err(|problem| ConfigError::new(name, text, problem))
+        reporting(name, text, |text| Self::read(&Node::parse(text, environment)?.with_route_defaults()))
     }
+}
+
+impl Admin {
+    /// Reads only a file's `[admin]`, for a command that calls the instance. `token` stands in for the file's.
+    pub fn load(path: &Path, token: Option<Secret>) -> Result<Self, ConfigError> {
+        let (name, text) = read_file(path)?;
+        reporting(&name, &text, |text| {
+            let table =
+                Node::parse_section(text, "admin", token.as_ref().map(|_| "token").as_slice(), &variable)?;
+            refuse_unknown(&table, &Self::names())?;
+            let admin = Self::fields(&table)?;
+            Ok(Self { token: token.or(admin.token), ..admin })
+        })
+    }
+}
+
+/// A file's name and text.
+fn read_file(path: &Path) -> Result<(String, String), ConfigError> {
+    let name = path.display().to_string();
+    let text = std::fs::read_to_string(path).map_err(|cause| ConfigError::unreadable(&name, &cause))?;
+    Ok((name, text))
+}
+
+fn reporting<T>(
+    name: &str,
+    text: &str,
+    read: impl FnOnce(&str) -> Result<T, Problem>,
+) -> Result<T, ConfigError> {
+    let text = text.trim_start_matches('\u{feff}');
+    read(text).map_err(|problem| ConfigError::new(name, text, problem))
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok()
 }

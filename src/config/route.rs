@@ -256,6 +256,11 @@ fn check_route(mut route: Route, table: &Node) -> Result<Route, Problem> {
     }
     if let Some(guard) = &route.guard {
         let node = table.at("guard");
+        if !route.cache {
+            return Err(
+                (node.problem("`guard` has no effect with `cache = false`")).fix("remove one of them")
+            );
+        }
         let unfit = |source: &Source| matches!(source, Source::Response(_) | Source::Jwt(_));
         if guard.sources.is_empty() || guard.sources.iter().any(unfit) {
             return Err((node.problem("a guard must find its row from the path, query, host or a header"))

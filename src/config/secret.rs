@@ -80,8 +80,18 @@ impl Kind for SecretUrl {
         let text = node.text()?.trim();
         let encode = "in a password, write / as %2F, ? as %3F, # as %23 and @ as %40";
         match Url::parse(text) {
+            _ if text.is_empty() => Err(node.problem("this URL is empty")),
+            _ if text.starts_with(['"', '\'']) => Err(node
+                .problem("this URL has quotes around it")
+                .fix("remove them: `docker run --env-file`, for one, keeps quotes as part of the value")),
             Ok(url) if !self.1.contains(&url.scheme()) => {
-                Err(node.problem(format!("this is not {}", self.0)))
+                let problem = node.problem(format!("this is not {}", self.0));
+                Err(match url.scheme().split_once('+').filter(|(scheme, _)| self.1.contains(scheme)) {
+                    Some((scheme, _)) => {
+                        problem.fix(format!("leave out the driver, and begin with {scheme}://"))
+                    }
+                    None => problem,
+                })
             }
             Ok(url) if has_stray_at(&url) => {
                 Err(node.problem("this URL has an @ after its host").fix(encode))

@@ -87,6 +87,11 @@ macro_rules! section {
 }
 pub(super) use section;
 
+/// A section with its defaults. `required` is an inline table of the settings that have none.
+pub fn defaults<S: Section>(required: &'static str) -> S {
+    Node::literal(required).and_then(|table| S::fields(&table)).expect("every default is a valid value")
+}
+
 pub fn read_setting<K: Kind>(
     table: &Node,
     name: &str,

@@ -15,7 +15,7 @@ use super::paths::Paths;
 use super::rate_limit::RateLimit;
 use super::route::{GuardResponse, Policy, Route};
 use super::secret::{POSTGRES_URL, REDIS_URL, Secret, Token};
-use super::section::{Section, Setting, section};
+use super::section::{Section, Setting, defaults, section};
 
 section! {
     /// A whole config, checked.
@@ -168,6 +168,19 @@ section! {
         second_delete: Duration = time("0s", "10m"), default "500ms";
         /// Part of every key. Set it to the application's release, so that a deploy starts afresh.
         version: String = Text, default "";
+    }
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        defaults("{}")
+    }
+}
+
+impl Origin {
+    /// The defaults, around a URL that stands for none.
+    pub fn unset() -> Self {
+        defaults("{ url = 'http://origin.invalid' }")
     }
 }
 

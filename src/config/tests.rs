@@ -29,7 +29,8 @@ fn assert_refused(text: &str, expected: &[&str]) {
 fn a_minimal_file_gets_the_documented_defaults() {
     let config = parse(BASE).unwrap();
     assert_eq!(config.listen.to_string(), "127.0.0.1:8080");
-    assert_eq!(config.admin.listen.port(), 9180);
+    assert_eq!((config.admin.listen.port(), Admin::default().listen.port()), (9180, 9180));
+    assert_eq!(Origin::unset().max_concurrency, 128);
     assert_eq!(config.cache.memory, 256 << 20);
     assert_eq!(config.origin.unwrap().timeout, Duration::from_secs(30));
     assert_eq!((config.defaults.ttl, config.defaults.jitter), (Some(Duration::from_mins(5)), 0.4));
@@ -183,6 +184,8 @@ fn no_error_shows_a_password() {
         "[origin]\nurl = 'http://app:hunter2@api'",
         "[redis]\nurl = 'redis://hunter2@cache:port'",
         "[admin]\ntoken = hunter2",
+        "[postgres]\nurl = '${NOWHERE:-hunter2}'",
+        "[postgres]\nurl = '${CORES}' # hunter2",
         "[admin]\ntokn = 'hunter2'",
         "[admin]\ntokn = hunter2",
         "[admin]\nkey = 'hunter2'",

@@ -1,8 +1,10 @@
 //! What `seawall demo` and the tests run on: throwaway Postgres and Redis servers, and a sample shop.
 
 mod daemon;
+mod for_tests;
 mod port;
 mod postgres;
+mod private;
 mod proxy;
 mod redis;
 mod shop;

@@ -11,12 +11,11 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{User, geteuid};
 use tempfile::TempDir;
-use tokio::sync::OnceCell;
 
-use super::daemon::{Daemon, PATIENCE, path_dirs};
-use super::free_port;
+use super::daemon::{Daemon, path_dirs};
+use super::{free_port, private};
 
-const SETTINGS: &[(&str, &str)] = &[
+pub(super) const SETTINGS: &[(&str, &str)] = &[
     ("listen_addresses", "127.0.0.1"),
     ("unix_socket_directories", ""),
     ("wal_level", "logical"),
@@ -29,77 +28,40 @@ const SETTINGS: &[(&str, &str)] = &[
     ("dynamic_shared_memory_type", "mmap"),
 ];
 
-/// Paths in a data directory, parents first, with the contents of those that are files.
-type Image = Vec<(PathBuf, Option<Vec<u8>>)>;
-
-/// `initdb` takes ten times as long as writing out its result, so a process runs it once.
-static IMAGE: OnceCell<Image> = OnceCell::const_new();
-
 /// A Postgres server on a loopback port, killed and removed when dropped.
 pub struct LocalPostgres {
-    server: Option<Daemon>,
+    pub(super) server: Option<Daemon>,
     dir: TempDir,
-    data: PathBuf,
+    pub(super) data: PathBuf,
     bin: PathBuf,
     /// Who runs the server when we are root, which Postgres refuses to be.
     user: Option<User>,
-    port: u16,
+    pub(super) port: u16,
+    password: Option<String>,
 }
 
 impl LocalPostgres {
     /// Starts an empty server that is ready for logical replication. `settings` go in `postgresql.conf`.
     ///
-    /// The servers that one process starts this way share a system identifier.
-    pub async fn start(settings: &[(&str, &str)]) -> Result<Self> {
-        let postgres = Self::prepare()?;
-        for (path, contents) in IMAGE.get_or_try_init(Self::image).await? {
-            match contents {
-                Some(contents) => postgres.write_file(path, contents)?,
-                None => postgres.create_dir(path)?,
-            }
-        }
+    /// It asks for a random password: a superuser can run programs, and any user of this machine can connect.
+    pub async fn start_with_password(settings: &[(&str, &str)]) -> Result<Self> {
+        let (mut postgres, password) = (Self::prepare()?, private::password()?);
+        let file = postgres.dir.path().join("password");
+        postgres.write_file(&file, &password)?;
+        postgres.password = Some(password);
+        postgres.initdb(&["--auth=scram-sha-256", &format!("--pwfile={}", file.display())]).await?;
         postgres.launch(&[SETTINGS, settings].concat()).await
     }
 
-    /// Like [`start`](Self::start), but slower, and with a system identifier of its own.
-    pub async fn start_unrelated(settings: &[(&str, &str)]) -> Result<Self> {
-        Self::initdb().await?.launch(&[SETTINGS, settings].concat()).await
-    }
-
-    /// Starts a streaming standby of this server, with this server's settings and then `settings`.
-    pub async fn standby(&self, settings: &[(&str, &str)]) -> Result<Self> {
-        let standby = Self::prepare()?;
-        let options = ["--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname", &self.url()];
-        standby.run("pg_basebackup", &options).await?;
-        standby.launch(settings).await
-    }
-
-    /// Makes this standby a primary, on a new timeline.
-    pub async fn promote(&self) -> Result<()> {
-        self.run("pg_ctl", &["promote", "--wait", "--timeout", &PATIENCE.as_secs().to_string()]).await
-    }
-
-    /// Connects as the superuser, who needs no password.
+    /// Connects as the superuser.
     pub fn url(&self) -> String {
-        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
-    }
-
-    pub fn port(&self) -> u16 {
-        self.port
-    }
-
-    pub fn data_dir(&self) -> &Path {
-        &self.data
+        let password = self.password.as_ref().map(|password| format!(":{password}")).unwrap_or_default();
+        format!("postgres://postgres{password}@127.0.0.1:{}/postgres", self.port)
     }
 
     /// The path of a program that came with this server, such as `psql`.
     pub fn program(&self, name: &str) -> PathBuf {
         self.bin.join(name)
-    }
-
-    /// What the server has logged since it last started.
-    pub fn log(&self) -> String {
-        self.server.as_ref().map(Daemon::log).unwrap_or_default()
     }
 
     /// Writes a file in the data directory, such as `pg_hba.conf` or a TLS key, as the server's own.
@@ -127,12 +89,6 @@ impl LocalPostgres {
         server.exited().await
     }
 
-    /// Kills every process of the server, so that WAL which was only in its memory is lost.
-    pub async fn crash(&mut self) -> Result<()> {
-        let server = self.server.take().context("Postgres is not running")?;
-        Ok(tokio::task::spawn_blocking(|| drop(server)).await?)
-    }
-
     /// Starts again on the same port and data, stopping first if need be.
     pub async fn restart(&mut self) -> Result<()> {
         self.stop().await?;
@@ -148,52 +104,27 @@ impl LocalPostgres {
         Ok(())
     }
 
-    /// Signals every process of the server: `SIGSTOP` freezes it and `SIGCONT` thaws it.
-    pub fn signal_all(&self, signal: Signal) -> Result<()> {
-        self.server.as_ref().context("Postgres is not running")?.signal_all(signal)
-    }
-
-    fn prepare() -> Result<Self> {
+    pub(super) fn prepare() -> Result<Self> {
         let bin = find_binaries()?;
-        // Not `postgres`: anyone on this machine can connect, and that user may own real databases.
+        // Not `postgres`, who may own real databases.
         let user = match geteuid().is_root() {
             true => Some(User::from_name("nobody")?.context("there is no user `nobody` to run Postgres as")?),
             false => None,
         };
-        let dir = TempDir::with_prefix("seawall-postgres-")?;
+        let dir = private::folder("seawall-postgres-")?;
         let data = dir.path().join("data");
-        let postgres = Self { server: None, dir, data, bin, user, port: free_port()? };
+        let postgres = Self { server: None, dir, data, bin, user, port: free_port()?, password: None };
         postgres.hand_over(postgres.dir.path())?;
         postgres.create_dir(Path::new(""))?;
         Ok(postgres)
     }
 
-    async fn initdb() -> Result<Self> {
-        let postgres = Self::prepare()?;
-        let options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
-        postgres.run("initdb", &options).await?;
-        Ok(postgres)
+    pub(super) async fn initdb(&self, authentication: &[&str]) -> Result<()> {
+        let options = ["--username=postgres", "--encoding=UTF8", "--locale=C", "--no-sync"];
+        self.run("initdb", &[&options, authentication].concat()).await
     }
 
-    async fn image() -> Result<Image> {
-        let source = Self::initdb().await?;
-        let (mut image, mut dirs) = (Image::new(), vec![PathBuf::new()]);
-        while let Some(dir) = dirs.pop() {
-            for entry in fs::read_dir(source.data.join(&dir))? {
-                let entry = entry?;
-                let path = dir.join(entry.file_name());
-                if entry.file_type()?.is_dir() {
-                    dirs.push(path.clone());
-                    image.push((path, None));
-                } else {
-                    image.push((path, Some(fs::read(entry.path())?)));
-                }
-            }
-        }
-        Ok(image)
-    }
-
-    async fn launch(mut self, settings: &[(&str, &str)]) -> Result<Self> {
+    pub(super) async fn launch(mut self, settings: &[(&str, &str)]) -> Result<Self> {
         if let Some((_, port)) = settings.iter().find(|(name, _)| *name == "port") {
             self.port = port.parse().context("the setting `port` is not a port")?;
         }
@@ -202,7 +133,7 @@ impl LocalPostgres {
         Ok(self)
     }
 
-    fn create_dir(&self, name: &Path) -> Result<()> {
+    pub(super) fn create_dir(&self, name: &Path) -> Result<()> {
         let path = self.data.join(name);
         fs::DirBuilder::new().mode(0o700).create(&path)?;
         self.hand_over(&path)
@@ -231,7 +162,7 @@ impl LocalPostgres {
         command
     }
 
-    async fn run(&self, program: &str, args: &[&str]) -> Result<()> {
+    pub(super) async fn run(&self, program: &str, args: &[&str]) -> Result<()> {
         let who = if self.user.is_some() { " as `nobody`, who needs access to it and TMPDIR" } else { "" };
         let failed = || format!("cannot run {}{who}", self.program(program).display());
         let mut command = tokio::process::Command::from(self.command(program));

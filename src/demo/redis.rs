@@ -5,94 +5,47 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use nix::sys::signal::Signal;
-use redis::aio::MultiplexedConnection;
 use tempfile::TempDir;
 
-use super::daemon::{Daemon, PATIENCE, POLL, path_dirs};
-use super::free_port;
+use super::daemon::{Daemon, path_dirs};
+use super::{free_port, private};
 
-const SERVER: &str = "save \"\"\nrepl-diskless-sync-delay 0\n";
-const CLUSTER_SLOTS: usize = 16_384;
+pub(super) const SERVER: &str = "save \"\"\nrepl-diskless-sync-delay 0\n";
 
 /// A Redis server on a loopback port, killed and removed when dropped.
 pub struct LocalRedis {
-    server: Option<Daemon>,
+    pub(super) server: Option<Daemon>,
     dir: TempDir,
     args: Vec<String>,
     scheme: &'static str,
-    port: u16,
+    pub(super) port: u16,
+    password: Option<String>,
 }
 
 impl LocalRedis {
-    /// Whether there is a Redis to start. A wrong `SEAWALL_REDIS_BIN` counts, so that `start` reports it.
+    /// Whether there is a Redis to start. A wrong `SEAWALL_REDIS_BIN` counts, so that starting reports it.
     pub fn is_installed() -> bool {
         find_binary().is_some()
     }
 
-    /// Starts a server that saves only when told to. `args` are those of `redis-server`, such as
-    /// `["--replicaof", "127.0.0.1", "6379"]`.
-    pub async fn start(args: &[&str]) -> Result<Self> {
-        Self::launch("redis", SERVER, args).await
-    }
-
-    /// Starts a server that speaks only TLS, with these PEM files, and asks clients for no certificate.
-    pub async fn start_tls(certificate: &Path, key: &Path, args: &[&str]) -> Result<Self> {
-        let config =
-            format!("{SERVER}tls-cert-file {certificate:?}\ntls-key-file {key:?}\ntls-auth-clients no\n");
-        Self::launch("rediss", &config, args).await
-    }
-
-    /// Starts a Sentinel that watches this server as `name`, and calls it down after a second's silence.
-    pub async fn sentinel(&self, name: &str, quorum: usize) -> Result<Self> {
-        let config = format!(
-            "sentinel monitor {name} 127.0.0.1 {} {quorum}\n\
-             sentinel down-after-milliseconds {name} 1000\n\
-             sentinel failover-timeout {name} 5000\n",
-            self.port
-        );
-        Self::launch("redis", &config, &["--sentinel"]).await
-    }
-
-    /// Starts a Cluster of `shards` primaries, and waits until each of them says that it is up.
-    pub async fn cluster(shards: usize, args: &[&str]) -> Result<Vec<Self>> {
-        let mut nodes = Vec::<Self>::new();
-        for shard in 0..shards {
-            let node = Self::start(&[&["--cluster-enabled", "yes"], args].concat()).await?;
-            let connection = &mut node.connect().await?;
-            let slots: Vec<_> =
-                (CLUSTER_SLOTS * shard / shards..CLUSTER_SLOTS * (shard + 1) / shards).collect();
-            redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec_async(connection).await?;
-            redis::cmd("CLUSTER").arg("SET-CONFIG-EPOCH").arg(shard + 1).exec_async(connection).await?;
-            for other in &nodes {
-                redis::cmd("CLUSTER").arg(("MEET", "127.0.0.1", other.port)).exec_async(connection).await?;
-            }
-            nodes.push(node);
-        }
-        for node in &nodes {
-            tokio::time::timeout(PATIENCE, node.joined_cluster())
-                .await
-                .context("the Cluster did not form")??;
-        }
-        Ok(nodes)
+    /// Starts a server that asks for a random password, and saves only when told to. `args` are those of
+    /// `redis-server`, such as `["--maxmemory", "1gb"]`.
+    pub async fn start_with_password(args: &[&str]) -> Result<Self> {
+        // Not among the arguments, which any user can list.
+        let password = private::password()?;
+        let mut redis = Self::launch("redis", &format!("{SERVER}requirepass {password}\n"), args).await?;
+        redis.password = Some(password);
+        Ok(redis)
     }
 
     pub fn url(&self) -> String {
-        format!("{}://127.0.0.1:{}", self.scheme, self.port)
-    }
-
-    pub fn port(&self) -> u16 {
-        self.port
+        let login = self.password.as_ref().map(|password| format!("default:{password}@")).unwrap_or_default();
+        format!("{}://{login}127.0.0.1:{}", self.scheme, self.port)
     }
 
     /// Where `dump.rdb` is saved and loaded.
     pub fn dir(&self) -> &Path {
         self.dir.path()
-    }
-
-    /// `SIGSTOP` freezes the server and `SIGCONT` thaws it.
-    pub fn signal(&self, signal: Signal) -> Result<()> {
-        self.server.as_ref().context("Redis is not running")?.signal_all(signal)
     }
 
     /// Kills the server, which saves nothing.
@@ -119,34 +72,16 @@ impl LocalRedis {
         Ok(())
     }
 
-    async fn launch(scheme: &'static str, config: &str, args: &[&str]) -> Result<Self> {
+    pub(super) async fn launch(scheme: &'static str, config: &str, args: &[&str]) -> Result<Self> {
         ensure!(args.first().is_none_or(|arg| arg.starts_with("--")), "Redis options begin with `--`");
-        let (dir, port) = (TempDir::with_prefix("seawall-redis-")?, free_port()?);
+        let (dir, port) = (private::folder("seawall-redis-")?, free_port()?);
         let listen = if scheme == "rediss" { "port 0\ntls-port" } else { "port" };
         let config = format!("bind 127.0.0.1\n{listen} {port}\nlogfile redis.log\n{config}");
         fs::write(dir.path().join("redis.conf"), config)?;
         let args = args.iter().map(ToString::to_string).collect();
-        let mut redis = Self { server: None, dir, args, scheme, port };
+        let mut redis = Self { server: None, dir, args, scheme, port, password: None };
         redis.restart().await?;
         Ok(redis)
-    }
-
-    async fn connect(&self) -> Result<MultiplexedConnection> {
-        let patient = redis::AsyncConnectionConfig::new()
-            .set_connection_timeout(Some(PATIENCE))
-            .set_response_timeout(Some(PATIENCE));
-        Ok(redis::Client::open(self.url())?.get_multiplexed_async_connection_with_config(&patient).await?)
-    }
-
-    async fn joined_cluster(&self) -> Result<()> {
-        let mut connection = self.connect().await?;
-        loop {
-            let info: String = redis::cmd("CLUSTER").arg("INFO").query_async(&mut connection).await?;
-            if info.contains("cluster_state:ok") && info.contains(&format!("slots_ok:{CLUSTER_SLOTS}")) {
-                return Ok(());
-            }
-            tokio::time::sleep(POLL).await;
-        }
     }
 }
 

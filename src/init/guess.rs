@@ -130,12 +130,9 @@ impl<'a> Guesses<'a, '_> {
         for &child in self.tables.iter().filter(|child| child.refers_to(table)) {
             let rows = through(child, table, filter).unwrap_or_default();
             self.add_neighbour(child, rows, &format!("it refers to {}", table.name));
-            let far_sides = self
-                .tables
-                .iter()
-                .filter(|far| is_link(child) && far.oid != table.oid && child.refers_to(far));
-            for far in far_sides {
-                self.add_neighbour(far, Vec::new(), &format!("{} links to it", child.name));
+            // An order shows the products of its lines, whatever key the lines have.
+            for far in self.tables.iter().filter(|far| far.oid != table.oid && child.refers_to(far)) {
+                self.add_neighbour(far, Vec::new(), &format!("{} refers to it", child.name));
             }
         }
     }

@@ -19,7 +19,7 @@ const PREAMBLE: &str = "\
 # Written by `seawall init`. Every route and dependency below is a guess, made wide on purpose.
 #
 # 1. Mend the paths, and delete the routes that you do not want cached.
-# 2. Delete each dependency that the response does not show. One too many only costs hits.
+# 2. Add each table that a route reads and lacks, and delete the rest. One too many only costs hits.
 # 3. `seawall check` tries this file against your servers.
 # 4. `seawall run --shadow` compares what would be cached with the origin, and names a forgotten dependency.
 

@@ -4,6 +4,11 @@ use crate::postgres::Outline;
 
 /// The singular words of a name in any case style: `orderLines`, `order-line` and `ORDER_LINES` all give the same.
 pub fn words(name: &str) -> Vec<String> {
+    spelling(name).iter().map(|word| stem(word)).collect()
+}
+
+/// The words of a name in any case style, as they are spelt.
+fn spelling(name: &str) -> Vec<String> {
     let mut spaced = String::new();
     let mut after_lower = false;
     for character in name.chars() {
@@ -13,7 +18,7 @@ pub fn words(name: &str) -> Vec<String> {
         after_lower = character.is_lowercase();
         spaced.extend(character.to_lowercase());
     }
-    spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(stem).collect()
+    spaced.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).map(Into::into).collect()
 }
 
 /// Not always a word, but the same for a noun's singular and plural.
@@ -23,40 +28,53 @@ fn stem(word: &str) -> String {
         "children" => "child",
         word => word,
     };
-    let stem = word.trim_end_matches(['s', 'e']);
+    let stem = word.trim_end_matches('s');
+    // Only after these letters can an `e` be the plural's. In `states` it is the noun's, and `stats` is another.
+    let without_e = stem.strip_suffix('e').filter(|rest| rest.ends_with(['s', 'x', 'z', 'h', 'o', 'i']));
+    let stem = without_e.map_or(stem, |rest| rest.trim_end_matches('s'));
     let stem = stem.strip_suffix('y').map_or_else(|| stem.to_owned(), |stem| format!("{stem}i"));
     if stem.len() < 2 { word.to_owned() } else { stem }
 }
 
+/// Ways to compare two names, the strictest first.
+const READINGS: [fn(&str) -> Vec<String>; 2] = [spelling, words];
+
 /// The table of that name, or else the only one that has it behind a prefix, as Django's `shop_product` does.
 pub fn table_called<'a>(name: &str, tables: &[&'a Outline]) -> Option<&'a Outline> {
-    let wanted = words(name).concat();
     let called = |skip: usize| {
-        let wanted = &wanted;
-        tables.iter().copied().filter(move |table| {
-            words(&table.name.name)
-                .get(skip..)
-                .is_some_and(|words| !words.is_empty() && words.concat() == *wanted)
+        READINGS.iter().find_map(|read| {
+            let wanted = read(name).concat();
+            let fits = |table: &&Outline| {
+                read(&table.name.name)
+                    .get(skip..)
+                    .is_some_and(|own| !own.is_empty() && own.concat() == wanted)
+            };
+            Some(tables.iter().copied().filter(fits).collect::<Vec<_>>()).filter(|found| !found.is_empty())
         })
     };
-    let mut prefixed = called(1);
-    called(0).next().or_else(|| prefixed.next().filter(|_| prefixed.next().is_none()))
+    match called(0) {
+        Some(found) => found.first().copied(),
+        None => called(1).filter(|found| found.len() == 1)?.pop(),
+    }
 }
 
 /// The column that a path parameter after the table's name stands for.
 pub fn column_called<'a>(parameter: &str, table: &'a Outline) -> Option<&'a String> {
-    let wanted = words(parameter);
-    let same = |words_wanted: &[String]| {
-        table.columns.iter().find(|column| words(column).concat() == words_wanted.concat())
+    let same = |skip: usize| {
+        READINGS.iter().find_map(|read| {
+            let wanted = read(parameter)[skip..].concat();
+            table.columns.iter().find(|column| read(column).concat() == wanted)
+        })
     };
-    let own = words(&table.name.name);
-    let bare = &wanted[wanted.iter().take_while(|word| own.contains(word)).count()..];
+    let (wanted, own) = (words(parameter), words(&table.name.name));
+    let prefix = wanted.iter().take_while(|word| own.contains(word)).count();
+    let bare = &wanted[prefix..];
     let primary = table.keys.first().and_then(|key| match &key[..] {
         [only] => Some(only),
         // A partitioned table's key must also hold the column that it is partitioned by.
         key => key.iter().find(|column| words(column).iter().all(|word| own.contains(word) || word == "id")),
     });
-    same(&wanted).or_else(|| same(bare)).or(primary.filter(|_| bare == ["id"] || bare == ["pk"]))
+    same(0).or_else(|| same(prefix)).or(primary.filter(|_| bare == ["id"] || bare == ["pk"]))
 }
 
 #[cfg(test)]
@@ -72,6 +90,10 @@ mod tests {
             ("movies", "movie"),
             ("boxes", "box"),
             ("keys", "key"),
+            ("courses", "course"),
+            ("caches", "cache"),
+            ("heroes", "hero"),
+            ("employees", "employee"),
             ("people", "Person"),
             ("order-lines", "OrderLine"),
         ] {

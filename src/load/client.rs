@@ -3,14 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, HOST};
 use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use rustls::{ClientConfig, RootCertStore};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
@@ -18,6 +17,7 @@ use tokio_rustls::TlsConnector;
 
 use super::Server;
 use crate::demo::{STATS_PATH, Stats};
+use crate::origin::{SetupError, tls_connector};
 
 /// The most of a body that is kept to find its version. The rest is read and dropped.
 const MAX_KEPT: usize = 4 << 20;
@@ -123,11 +123,14 @@ async fn handshake(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static)
 }
 
 fn trusting_system_roots() -> Result<TlsConnector> {
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-    let config = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let config = config.with_safe_default_protocol_versions()?.with_root_certificates(roots);
-    Ok(Arc::new(config.with_no_client_auth()).into())
+    match tls_connector(None) {
+        Err(SetupError::NoRoots) => {
+            bail!(
+                "there are no certificates to verify the server with: install the system's, or set SSL_CERT_FILE"
+            )
+        }
+        connector => Ok(connector?),
+    }
 }
 
 /// RFC 9211's `hit` parameter, or the word in the headers that other caches use.

@@ -87,7 +87,8 @@ impl Connector {
     }
 }
 
-fn tls_connector(ca_file: Option<&Path>) -> Result<TlsConnector, SetupError> {
+/// Trusts the certificates in `ca_file`, or else the system's.
+pub fn tls_connector(ca_file: Option<&Path>) -> Result<TlsConnector, SetupError> {
     let certificates = match ca_file {
         Some(path) => CertificateDer::pem_file_iter(path)
             .and_then(Iterator::collect)

@@ -19,9 +19,11 @@ use hyper::upgrade::OnUpgrade;
 pub use self::admission::{Admission, Class, GateStats, Lane, Limits, Permit, Stats};
 pub use self::breaker::State as BreakerState;
 use self::connect::Connector;
+pub use self::connect::tls_connector;
 pub use self::error::{Error, SetupError};
 use self::pool::Pool;
 use crate::clock::{AtomicMoment, Moment};
+use crate::config::{self, Config};
 use crate::http::{Body, forward};
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
@@ -38,6 +40,33 @@ pub struct Options {
     /// Trusted in place of the system's certificates.
     pub ca_file: Option<PathBuf>,
     pub preserve_host: bool,
+}
+
+impl From<&config::Origin> for Options {
+    fn from(origin: &config::Origin) -> Self {
+        Self {
+            url: origin.url.to_string(),
+            timeout: origin.timeout,
+            connect_timeout: origin.connect_timeout,
+            http2: origin.http2,
+            ca_file: origin.ca_file.clone(),
+            preserve_host: origin.preserve_host,
+        }
+    }
+}
+
+impl From<&config::Origin> for Limits {
+    fn from(origin: &config::Origin) -> Self {
+        let config::Origin { max_concurrency, max_passthrough, max_queue, queue_timeout, .. } = *origin;
+        Self { max_concurrency, max_passthrough, max_queue, queue_timeout }
+    }
+}
+
+impl From<&Config> for Limits {
+    /// With no `[origin]` the fills are SQL statements, which queue under the same defaults.
+    fn from(config: &Config) -> Self {
+        config.origin.as_ref().unwrap_or(&config::Origin::unset()).into()
+    }
 }
 
 /// Takes requests that have been through [`forward::request`], and gives responses without hop-by-hop headers.

@@ -20,8 +20,9 @@ const MAX_SIBLINGS: usize = 1000;
 #[derive(Serialize, Deserialize)]
 pub struct Question {
     pub url: String,
+    /// Names and values. A name may come more than once.
     #[serde(default)]
-    pub headers: BTreeMap<String, String>,
+    pub headers: Vec<(String, String)>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

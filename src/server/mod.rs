@@ -26,6 +26,7 @@ use self::connection::Protocols;
 pub use self::connection::{Certificate, acceptor};
 use self::listener::{Accepted, Listener};
 use self::watch::Watch;
+use crate::config::Config;
 use crate::http::{Body, BoxError};
 
 /// Connections past the limit that may be in the course of being told so. Any more are just closed.
@@ -44,6 +45,22 @@ pub struct Options {
     pub idle_timeout: Duration,
     pub header_timeout: Duration,
     pub drain_timeout: Duration,
+}
+
+impl From<&Config> for Options {
+    fn from(config: &Config) -> Self {
+        let limits = &config.limits;
+        Self {
+            listen: config.listen.to_string(),
+            tls: config.tls.as_ref().map(|tls| Tls { cert: tls.cert.clone(), key: tls.key.clone() }),
+            max_header_bytes: limits.max_header_bytes as usize,
+            max_url_bytes: limits.max_url_bytes as usize,
+            max_connections: limits.max_connections,
+            idle_timeout: limits.idle_timeout,
+            header_timeout: limits.header_timeout,
+            drain_timeout: limits.drain_timeout,
+        }
+    }
 }
 
 /// PEM files.

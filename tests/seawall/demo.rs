@@ -11,7 +11,7 @@ use sqlx::{Connection, PgConnection};
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 
-use crate::harness::{Answer, get, send, until};
+use crate::harness::{Answer, command, get, send, until};
 
 /// A running demo, with a temporary directory of its own. It is asked to stop when dropped, since a kill would
 /// leave its servers behind.
@@ -215,4 +215,32 @@ async fn the_api_alone_keeps_its_data_over_a_restart() {
         let product = send("PUT", &format!("http://{listen}/products/5"), &headers, "{}").await;
         assert_eq!(product.json()["version"], version);
     }
+}
+
+#[tokio::test]
+async fn the_demos_servers_need_the_passwords_that_it_prints() {
+    let demo = Demo::start(&["--json", "--no-proxy"]).await;
+    let without_password = |url: &str| {
+        let mut url = url::Url::parse(url).unwrap();
+        url.set_password(None).and(url.set_username("")).unwrap();
+        url.to_string()
+    };
+    let (postgres, redis) = (demo.url("postgres"), demo.url("redis"));
+    PgConnection::connect(&postgres).await.unwrap();
+    let refusal = PgConnection::connect(&(without_password(&postgres) + "?user=postgres")).await.unwrap_err();
+    assert!(refusal.to_string().contains("password authentication failed"), "{refusal}");
+    let ping = |url: &str| redis::cmd("PING").exec(&mut redis::Client::open(url)?);
+    ping(&redis).unwrap();
+    ping(&without_password(&redis)).unwrap_err();
+    for folder in demo.scratch.path().read_dir().unwrap() {
+        assert_eq!(folder.unwrap().metadata().unwrap().permissions().mode() & 0o077, 0);
+    }
+}
+
+#[tokio::test]
+async fn the_api_alone_does_not_take_its_database_from_the_environment() {
+    let mut api = tokio::process::Command::from(command());
+    let output = api.args(["demo", "api"]).env("DATABASE_URL", "not a URL").output().await.unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(error.contains("required") && error.contains("--database-url"), "{error}");
 }

@@ -1,6 +1,6 @@
 //! A key's canonical form agrees with Postgres's own equality, on seeded random spellings of each supported type.
 //!
-//! `SEAWALL_TEST_SEED` picks other spellings.
+//! `SEAWALL_SEED` picks other spellings.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -92,7 +92,7 @@ fn form(key_type: KeyType, text: &str) -> Option<Vec<u8>> {
 
 /// Makes table `t{index}` with a row for each spelling that Postgres accepts. Returns the sets that it holds equal.
 async fn equal_spellings(db: &Database, index: usize) -> Vec<Vec<String>> {
-    let seed = std::env::var("SEAWALL_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let seed = std::env::var("SEAWALL_SEED").map_or(1, |seed| seed.parse().unwrap());
     let ((name, _, spell), mut rng) = (TYPES[index], Rng::with_seed(seed + index as u64));
     let mut sql = db.session(&format!("create table t{index} (spelling text primary key, k {name})")).await;
     let cast = name.split(" collate").next().unwrap();

@@ -3,8 +3,9 @@
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use seawall::demo::{LocalRedis, Signal};
+use tempfile::TempDir;
 
-use crate::harness::{Fleet, ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, respond};
+use crate::harness::{Fleet, ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, command, respond};
 
 const PARENTS: &str = "[[route]]\npath = '/parents/{id}'\ndepends_on = ['items.id = {id}']\n";
 
@@ -112,4 +113,62 @@ async fn a_write_drops_its_own_url_whatever_parameters_the_route_ignores() {
     sea.warm(&["/items/1?utm"]).await;
     sea.send("PUT", "/items/1?utm", &[], "new").await;
     sea.expect("/items/1?utm", "new", "changed").await;
+}
+
+#[tokio::test]
+async fn explain_sends_every_value_of_a_repeated_header() {
+    let sea = Stack::items("").await;
+    sea.get_with("/items/1", &[("accept", "*/*"), ("x-team", "a"), ("x-team", "b")]).await;
+    let output = sea.cli(&["explain", "/items/1", "-H", "X-Team: a", "-H", "x-team: b"]).await.unwrap();
+    assert!(output.contains("memory"), "{output}");
+}
+
+/// What `purge --all` prints, when run in `folder` with only these variables.
+async fn purge_from(folder: &TempDir, variables: &[(&str, &str)], args: &[&str]) -> String {
+    let mut run = tokio::process::Command::from(command());
+    run.args(["purge", "--all"]).args(args).current_dir(folder).env_clear().envs(variables.iter().copied());
+    let output = run.output().await.unwrap();
+    String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
+}
+
+async fn with_token() -> (Seawall, Origin, TempDir) {
+    let origin = Origin::start(async |_| respond(200, &[], "")).await;
+    let sea = Seawall::start(&format!("origin.url = '{}'\nadmin.token = 'sesame'", origin.url())).await;
+    (sea, origin, TempDir::new().unwrap())
+}
+
+#[tokio::test]
+async fn a_command_reads_no_more_of_the_config_than_it_needs() {
+    let (sea, _origin, folder) = with_token().await;
+    let admin = format!("127.0.0.1:{}", sea.admin_port);
+    let config =
+        format!("postgres.url = '${{DATABASE_URL}}'\n[admin]\nlisten = '{admin}'\ntoken = '${{TOKEN}}'");
+    std::fs::write(folder.path().join("seawall.toml"), config).unwrap();
+    for (variables, args, expected) in [
+        (&[("SEAWALL_CONFIG", "absent.toml")][..], &["--admin", &admin, "--token", "sesame"][..], "Purged"),
+        (&[("TOKEN", "sesame")], &["--config", "seawall.toml"], "Purged"),
+        (&[("TOKEN", "sesame")], &[], "Purged"),
+        (&[], &["--token", "sesame"], "Purged"),
+        (&[], &[], "TOKEN is not set"),
+        (&[], &["--config", "absent.toml"], "cannot read absent.toml"),
+    ] {
+        let output = purge_from(&folder, variables, args).await;
+        assert!(output.contains(expected), "{variables:?} {args:?}: {output}");
+    }
+}
+
+#[tokio::test]
+async fn a_command_reaches_an_admin_server_behind_tls() {
+    let (sea, _origin, folder) = with_token().await;
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (cert, key) = (folder.path().join("cert.pem"), folder.path().join("key.pem"));
+    std::fs::write(&cert, made.cert.pem()).unwrap();
+    std::fs::write(&key, made.signing_key.serialize_pem()).unwrap();
+    let config = format!("origin.url = '{}'\ntls = {{ cert = {cert:?}, key = {key:?} }}", sea.admin_url(""));
+    let front = Seawall::start(&config).await;
+    let args = ["--admin", &format!("https://127.0.0.1:{}/", front.port), "--token", "sesame"];
+    let output = purge_from(&folder, &[("SSL_CERT_FILE", "cert.pem")], &args).await;
+    assert!(output.starts_with("Purged"), "{output}");
+    let output = purge_from(&folder, &[], &args).await;
+    assert!(output.contains("certificate"), "{output}");
 }

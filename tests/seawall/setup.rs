@@ -260,3 +260,46 @@ components:
         .assert(false, &["api.yaml", "line 1"]);
     assert_eq!(drafted(&folder), expected);
 }
+
+#[tokio::test]
+async fn init_tells_like_names_apart_and_looks_through_a_child_table() {
+    let schema = "create table states (id int primary key); create table stats (id int primary key);
+        create table planes (id int primary key);
+        create table \"user\" (id int primary key); create table users (ids int[], id int primary key);
+        create table products (id int primary key); create table orders (id int primary key);
+        create table order_lines (id int primary key, order_id int references orders, product_id int references products)";
+    let (db, folder) = (Database::start(&[], schema).await, TempDir::new().unwrap());
+    let paths = ["stats", "stat", "state", "plans", "users", "orders"];
+    let paths = paths.map(|name| format!("  /{name}/{{id}}: {{ get: {{}} }}\n")).concat();
+    std::fs::write(folder.path().join("api.yaml"), format!("paths:\n{paths}")).unwrap();
+    run(&folder, &db.url(), &["init", "--openapi", "api.yaml"]).await.assert(true, &[]);
+    let expected = [
+        "/stats/{id}: stats.id = {id}",
+        "/stat/{id}: stats.id = {id}",
+        "/state/{id}: states.id = {id}",
+        "/plans/{id}: uncached",
+        "/users/{id}: users.id = {id}",
+        "/orders/{id}: orders.id = {id}, order_lines.order_id = {id}, products",
+    ];
+    assert_eq!(drafted(&folder), expected);
+}
+
+#[tokio::test]
+async fn a_bad_url_in_the_environment_is_traced_to_its_variable() {
+    for (url, fault) in [
+        ("", "is empty"),
+        ("postgresql+psycopg://app:hunter2@127.0.0.1:1/shop", "driver"),
+        ("\"postgres://app:hunter2@127.0.0.1:1/shop\"", "quotes"),
+    ] {
+        let outcome = check(url, "").await;
+        outcome.assert(false, &["${DATABASE_URL}", "environment variable DATABASE_URL", fault]);
+        assert!(!outcome.text.contains("hunter2"), "{}", outcome.text);
+    }
+}
+
+#[tokio::test]
+async fn a_guard_on_an_uncached_route_is_refused() {
+    let config = route("/items/{id}", "cache = false\nguard = 'items.id = {id}'");
+    let url = format!("postgres://127.0.0.1:{}", free_port().unwrap());
+    check(&url, &config).await.assert(false, &["`guard` has no effect with `cache = false`"]);
+}

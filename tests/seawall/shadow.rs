@@ -65,7 +65,14 @@ async fn shadow_mode_serves_the_origins_answers_and_reports_what_caching_would_d
         route["gains"],
         json!([{ "setting": "ignore_headers: x-build", "hit_rate": 0.429, "differing": 0.0 }])
     );
+    sea.get("/items/+1.0").await;
     sea.signal(Signal::SIGTERM);
     sea.exited().await;
-    assert!(sea.log().contains("/items/{id} would hit 47.6%"));
+    for finding in [
+        "/items/{id} would hit 45.5%: cold 11, memory 10",
+        "/items/{id} would have been wrong in 1 of 10 hits, last at \"$.offers[0].price\" in \"/items/1\"",
+        "/items/{id} widened a dependency to its whole table in 1 of its fills",
+    ] {
+        assert!(sea.log().contains(finding), "{finding}");
+    }
 }

@@ -272,7 +272,7 @@ onSubmit("#explain", async () => {
     return [name.trim(), value.join(":").trim()];
   });
   /** @type {{lines: [string, string][]}} */
-  const { lines } = await ask("explain", { url: field("url").value.trim(), headers: Object.fromEntries(headers) });
+  const { lines } = await ask("explain", { url: field("url").value.trim(), headers });
   return make("dl", {}, ...lines.flatMap(([label, text]) => [make("dt", {}, label), make("dd", {}, text)]));
 });
 
