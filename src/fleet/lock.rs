@@ -21,6 +21,8 @@ use crate::clock::Moment;
 const LEASE: Duration = Duration::from_secs(1);
 /// A waiter looks again this often, in case the holder has died or its message was lost.
 const RECHECK: Duration = Duration::from_millis(200);
+/// How long a holder that had nothing to store says so, to those who waited for it.
+const NOTHING_STORED: Duration = RECHECK.saturating_mul(3);
 /// How long a result that cannot be reused is kept for those who already wait for it.
 const HANDOVER: Duration = Duration::from_secs(2);
 /// How long a token lasts unless an entry comes to rely on it.
@@ -49,15 +51,16 @@ pub enum Attempt {
     Won(Claim),
     /// Another instance has stored something, or may have by now. Read again.
     LookAgain,
-    Unavailable,
+    /// Redis does not answer, or the holder had nothing to store. Fetch without the lock.
+    Alone,
 }
 
-/// The lock, held. Dropping it releases the lock with nothing stored.
-pub struct Claim(oneshot::Sender<Arc<Entry>>);
+/// The lock, held. Dropping it leaves the fetch to the next instance that wins the lock.
+pub struct Claim(oneshot::Sender<Option<Arc<Entry>>>);
 
 impl Claim {
-    /// Stores the entry in the background.
-    pub fn store(self, entry: Arc<Entry>) {
+    /// Stores what was fetched, in the background. With nothing to store, those who wait fetch for themselves.
+    pub fn finish(self, entry: Option<Arc<Entry>>) {
         let _ = self.0.send(entry);
     }
 }
@@ -90,7 +93,15 @@ impl Store {
             tokio::try_join!(biased; lock.invoke_async::<String>(&mut redis), tokens)
         });
         let attempt = match attempt.await {
-            None => Attempt::Unavailable,
+            None => {
+                // The command may yet win, and others would wait out the lease of a lock that nobody holds.
+                let (store, name) = (self.clone(), name.clone());
+                tokio::spawn(async move {
+                    store.release(&name, owner, &[], Duration::ZERO, Duration::ZERO).await
+                });
+                Attempt::Alone
+            }
+            Some((outcome, _)) if outcome == "alone" => Attempt::Alone,
             Some((outcome, (clocks, tokens))) if outcome == "won" => {
                 let (claim, result) = oneshot::channel();
                 tokio::spawn(
@@ -109,6 +120,21 @@ impl Store {
         attempt
     }
 
+    /// Says whether the lock was still `owner`'s. If `entry` is not stored, waiters are told so for `notice`.
+    async fn release(
+        &self,
+        name: &str,
+        owner: [u8; 8],
+        entry: &[u8],
+        ttl: Duration,
+        notice: Duration,
+    ) -> bool {
+        let mut release = RELEASE.key(name);
+        release.key(Keys::lock(name)).arg(&owner).arg(self.keys.channel("filled"));
+        release.arg(entry).arg(millis(ttl)).arg(millis(notice));
+        self.gate.eventually(async |mut redis| release.invoke_async(&mut redis).await).await == Some(true)
+    }
+
     async fn make_tokens(
         &self,
         mut redis: Connection,
@@ -125,10 +151,11 @@ impl Store {
 
 impl Holder {
     /// Renews the lease until the fill ends, then stores its result and releases the lock.
-    async fn hold(mut self, mut result: oneshot::Receiver<Arc<Entry>>) {
-        let entry = loop {
+    async fn hold(mut self, mut result: oneshot::Receiver<Option<Arc<Entry>>>) {
+        let (entry, notice) = loop {
             match tokio::time::timeout(LEASE / 4, &mut result).await {
-                Ok(entry) => break entry.ok(),
+                Ok(Ok(entry)) => break (entry, NOTHING_STORED),
+                Ok(Err(_)) => break (None, Duration::ZERO),
                 Err(_) => {
                     let mut renew = RENEW.key(Keys::lock(&self.name));
                     renew.arg(&self.owner).arg(millis(LEASE));
@@ -143,21 +170,9 @@ impl Holder {
             Some(entry) => self.pack(&entry).await,
             None => (vec![], Duration::ZERO),
         };
-        let (store, name) = (&self.store, &self.name);
-        let release = async |mut redis: Connection| {
-            let mut release = RELEASE.key(name);
-            release
-                .key(Keys::lock(name))
-                .arg(&self.owner)
-                .arg(store.keys.channel("filled"))
-                .arg(&bytes)
-                .arg(millis(ttl));
-            if release.invoke_async::<bool>(&mut redis).await? && !bytes.is_empty() {
-                self.account(redis, bytes.len(), ttl).await?;
-            }
-            Ok(())
-        };
-        store.gate.eventually(release).await;
+        if self.store.release(&self.name, self.owner, &bytes, ttl, notice).await && !bytes.is_empty() {
+            self.store.gate.eventually(|redis| self.account(redis, bytes.len(), ttl)).await;
+        }
     }
 
     async fn pack(&mut self, entry: &Entry) -> (Vec<u8>, Duration) {

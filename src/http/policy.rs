@@ -35,8 +35,7 @@ pub struct Policy {
     pub shareable: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::IntoStaticStr)]
-#[strum(serialize_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unstorable {
     Status,
     NoStore,

@@ -9,8 +9,7 @@ use http::StatusCode;
 use crate::http::{BoxError, buffer};
 
 /// The text of a variant is fit for a client. Its source is for the log only.
-#[derive(Debug, thiserror::Error, strum::IntoStaticStr)]
-#[strum(serialize_all = "kebab-case")]
+#[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the origin has as many requests as it is allowed")]
     Saturated,
@@ -22,6 +21,9 @@ pub enum Error {
     Timeout,
     #[error("the origin did not give a valid response")]
     Exchange(#[source] BoxError),
+    /// For those who waited for a response that is another client's alone.
+    #[error("the origin answered with an error")]
+    Status(StatusCode),
     #[error("the request's body stopped arriving")]
     UploadStalled,
     #[error("the request's body was cut short or malformed")]
@@ -34,6 +36,7 @@ impl Error {
             Self::Saturated | Self::CircuitOpen => StatusCode::SERVICE_UNAVAILABLE,
             Self::Connect(_) | Self::Exchange(_) => StatusCode::BAD_GATEWAY,
             Self::Timeout => StatusCode::GATEWAY_TIMEOUT,
+            Self::Status(status) => *status,
             Self::UploadStalled => StatusCode::REQUEST_TIMEOUT,
             Self::UploadBroken => StatusCode::BAD_REQUEST,
         }
@@ -44,7 +47,7 @@ impl Error {
     }
 
     pub fn is_origins_fault(&self) -> bool {
-        matches!(self, Self::Connect(_) | Self::Timeout | Self::Exchange(_))
+        matches!(self, Self::Connect(_) | Self::Timeout | Self::Exchange(_) | Self::Status(_))
     }
 }
 

@@ -3,9 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, Method, Request, Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 
-use super::pass::no_origin;
 use super::{Proxy, Reason, Reply, Visit};
 use crate::cache::{Basis, Demand, Entry, Fence, Key, Stage};
 use crate::clock::Moment;
@@ -13,14 +12,16 @@ use crate::http::buffer::{self, Buffered};
 use crate::http::encoding::Accepted;
 use crate::http::policy::{self, Policy, Unstorable};
 use crate::http::vary::Vary;
-use crate::http::{Body, conditional, forward, stored};
-use crate::origin::{self, Class, Permit};
+use crate::http::{forward, stored};
+use crate::origin::{self, Class};
 use crate::route::Standing;
 
 /// How long a body of unknown length is held back in the hope that it ends.
 const STREAM_PATIENCE: Duration = Duration::from_secs(2);
 /// The same, for a key whose last response could not be shared.
 const KNOWN_STREAM_PATIENCE: Duration = Duration::from_millis(50);
+/// How much of such a body is read, for a key whose last response was too large.
+const KNOWN_LARGE_BYTES: usize = 64 << 10;
 
 /// What a request missed, and so what is to be fetched.
 #[derive(Clone)]
@@ -79,7 +80,7 @@ impl Proxy {
         });
         let (request, conditional) = self.fill_request(visit, validating);
         let sent = SystemTime::now();
-        let (response, _permit) = self.send(visit, request, fill.class).await?;
+        let (response, permit) = self.send(visit, request, fill.class).await?;
         let (mut head, mut body) = response.into_parts();
         if let Some(stale) = validating.filter(|_| conditional && head.status == StatusCode::NOT_MODIFIED) {
             head.headers = stored::freshen(&stale.response.headers(), &head.headers);
@@ -100,11 +101,16 @@ impl Proxy {
             Ok(terms) => Some(terms),
         };
         let limits = self.buffer_limits(visit, fill);
-        let body = match buffer::read(body, limits).await? {
+        let body = match buffer::read(body, limits, &self.core.traffic.read_ahead).await? {
             Buffered::Whole(body) => {
                 Accepted::of(&visit.request.headers).conform(&mut head.headers, body, limits.max_bytes)
             }
             Buffered::Stream(body, why) => return unshared(head, body, why.into()),
+            // Keeping the permit until the client had taken the body would let slow clients starve all fills.
+            Buffered::NoRoom(why) => {
+                drop(permit);
+                return self.stream_afresh(visit, fill.class, why.into()).await;
+            }
         };
 
         self.complete_fence(visit, &mut fence, began, &head.headers, &body);
@@ -117,6 +123,17 @@ impl Proxy {
         let own_headers = head.headers.iter().filter(|(name, _)| stored::is_per_exchange(name));
         let own_headers = own_headers.map(|(name, value)| (name.clone(), value.clone())).collect();
         Ok(Fetched::Whole { entry: Arc::new(entry), own_headers, reason })
+    }
+
+    /// Asks again, and reads none of the body ahead of the client.
+    async fn stream_afresh(
+        &self,
+        visit: &Visit,
+        class: Class,
+        reason: Reason,
+    ) -> Result<Fetched, origin::Error> {
+        let (response, _) = self.send(visit, self.fill_request(visit, None).0, class).await?;
+        Ok(Fetched::Unshared(Reply::new(response, reason)))
     }
 
     /// Whether a response to a request that was sent at `sent` may be reused, and how.
@@ -135,44 +152,6 @@ impl Proxy {
             received: SystemTime::now(),
         };
         Policy::of(&circumstances, status, headers)
-    }
-
-    pub(super) fn why_unshared(&self, visit: &Visit, key: &[u8]) -> Option<Reason> {
-        let unshared = &self.core.traffic.unshared;
-        unshared.why(unshared.mark(visit, key))
-    }
-
-    /// The request that can answer every client with this key. Also says whether it asks to revalidate.
-    fn fill_request(&self, visit: &Visit, validating: Option<&Arc<Entry>>) -> (Request<Body>, bool) {
-        let mut request = visit.request.clone();
-        request.method = Method::GET;
-        // In shadow mode the response is the client's own, so the origin must see what the client sent.
-        if let Some(found) = visit.route.filter(|_| self.core.shadow.is_none()) {
-            self.router.prepare_fill(found, &mut request);
-        }
-        let headers = &mut request.headers;
-        Accepted::of(headers).ask(headers);
-        conditional::strip(headers);
-        let conditional =
-            validating.is_some_and(|stale| conditional::revalidate(headers, &stale.response.headers()));
-        (Request::from_parts(request, Body::Empty), conditional)
-    }
-
-    /// Sends a fill. Hold the permit until the body has been read.
-    async fn send(
-        &self,
-        visit: &Visit,
-        mut request: Request<Body>,
-        class: Class,
-    ) -> Result<(Response<Body>, Option<Permit>), origin::Error> {
-        if let Some(result) = self.run_statement(visit, class).await {
-            return result;
-        }
-        let Some(origin) = &self.origin else { return Ok((no_origin(), None)) };
-        forward::request(request.headers_mut(), visit.request.version, visit.client.peer, visit.client.tls);
-        let (response, permit) =
-            origin.fetch(request, class, self.route(visit).map(|(_, state)| &state.lane)).await?;
-        Ok((response, Some(permit)))
     }
 
     fn has_backup(&self, visit: &Visit, fill: &Fill) -> bool {
@@ -197,10 +176,16 @@ impl Proxy {
 
     fn buffer_limits(&self, visit: &Visit, fill: &Fill) -> buffer::Limits {
         let timeout = self.config.origin.as_ref().map_or(STREAM_PATIENCE, |origin| origin.timeout);
-        let is_known = self.why_unshared(visit, &fill.key).is_some();
+        let (max_bytes, known) = (self.config.cache.max_body as usize, self.why_unshared(visit, &fill.key));
         buffer::Limits {
-            max_bytes: self.config.cache.max_body as usize,
-            patience: if is_known { KNOWN_STREAM_PATIENCE } else { STREAM_PATIENCE.min(timeout) },
+            max_bytes,
+            max_unsized: if known == Some(Reason::TooLarge) { KNOWN_LARGE_BYTES } else { max_bytes },
+            patience: match known {
+                Some(_) => Some(KNOWN_STREAM_PATIENCE),
+                // Its last response ended, so a pause is the origin failing.
+                None if self.has_backup(visit, fill) => None,
+                None => Some(STREAM_PATIENCE.min(timeout)),
+            },
             timeout,
         }
     }

@@ -1,4 +1,4 @@
-//! One fetch per key, in this instance and across the fleet.
+//! One fetch per key in this instance. `turn` extends that to the fleet.
 //!
 //! A flight runs as a task of its own, so it goes on when the client that began it hangs up.
 
@@ -8,10 +8,9 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 use super::fetch::{Fetched, Fill};
+use super::turn::Turn;
 use super::{Proxy, Reason, Visit};
-use crate::cache::{Entry, Fence, Pilot, Stage};
-use crate::clock::Moment;
-use crate::fleet::{Attempt, Claim};
+use crate::cache::{Entry, Pilot};
 use crate::origin::{self, Class};
 
 const OFF_ROUTE_PATIENCE: Duration = Duration::from_secs(5);
@@ -31,14 +30,8 @@ pub enum Shared {
     Failed(Arc<origin::Error>),
     /// The response was for one client only, so each must ask for itself.
     Nothing,
-}
-
-enum Turn {
-    /// Another instance has fetched it.
-    Found(Arc<Entry>),
-    /// With the lock, unless there is no Redis to be had.
-    Ours(Fence, Option<Claim>),
-    TimedOut,
+    /// The origin was not asked, for a reason that is the pilot's own. Another waiter takes off.
+    Untried,
 }
 
 impl Proxy {
@@ -85,97 +78,57 @@ impl Proxy {
     ) -> oneshot::Receiver<Fetched> {
         let (proxy, visit, (own, answer)) = (self.clone(), visit.clone(), oneshot::channel());
         tokio::spawn(async move {
-            let shared = match proxy.take_turn(&visit, &mut fill).await {
-                Turn::Found(entry) => Shared::Entry(entry, Reason::Redis),
-                Turn::TimedOut => Shared::Failed(Arc::new(origin::Error::Timeout)),
-                Turn::Ours(fence, claim) => {
-                    // The refusal is this client's alone. With no landing, another waiter takes off.
-                    if fill.class != Class::Refresh
-                        && let Some(refusal) = proxy.charge_miss(&visit).await
-                    {
-                        return drop(own.send(Fetched::Unshared(refusal)));
-                    }
-                    let fetched = proxy.fetch(&visit, &fill, fence).await;
-                    let shared = match &fetched {
-                        // A refresh gives way easily. Whoever has come to wait for it deserves a real try.
-                        Fetched::Failed(error)
-                            if fill.class == Class::Refresh && error.retry_after().is_some() =>
-                        {
-                            return;
-                        }
-                        Fetched::Failed(error) => Shared::Failed(error.clone()),
-                        Fetched::Whole { reason: Reason::NoCache, .. } | Fetched::Unshared(_) => {
-                            Shared::Nothing
-                        }
-                        Fetched::Whole { entry, reason, .. } => {
-                            if let Some(claim) = claim.filter(|_| *reason == fill.reason) {
-                                claim.store(entry.clone());
-                            }
-                            Shared::Entry(entry.clone(), Reason::Collapsed)
-                        }
-                    };
-                    drop(own.send(fetched));
-                    shared
-                }
-            };
+            let (fetched, shared) = proxy.fly(&visit, &mut fill).await;
+            if let Some(fetched) = fetched {
+                drop(own.send(fetched));
+            }
             pilot.land(Landing { shared, stale: fill.stale });
         });
         answer
     }
 
-    /// Looks in Redis, then takes the fleet's lock on the key or waits for whoever has it.
-    async fn take_turn(&self, visit: &Visit, fill: &mut Fill) -> Turn {
-        // The flight before may have landed between this request's look in memory and its start.
-        let (progress, began) = (self.progress(), Moment::now());
-        let waiting = fill.demand.renewed(progress).waiting_from(began);
-        let usable = |entry: &Entry| {
-            let stalest = if fill.class == Class::Refresh { Stage::Fresh } else { Stage::Grace };
-            entry.life.stage(began) <= stalest
-                && (entry.meets(&waiting) || entry.meets(&waiting.renewed(progress)))
+    /// What the pilot's own client gets, unless it is the same as for those who wait, and what they get.
+    async fn fly(&self, visit: &Visit, fill: &mut Fill) -> (Option<Fetched>, Shared) {
+        let (fence, claim) = match self.take_turn(visit, fill).await {
+            Turn::Found(entry) => return (None, Shared::Entry(entry, Reason::Redis)),
+            Turn::Ours(fence, claim) => (fence, claim),
         };
-        if let Some(entry) = self.core.memory.get(&fill.key).filter(|entry| usable(entry)) {
-            return Turn::Found(entry);
+        if fill.class != Class::Refresh
+            && let Some(refusal) = self.charge_miss(visit).await
+        {
+            return (Some(Fetched::Unshared(refusal)), Shared::Untried);
         }
-        // Off a route most responses cannot be stored, and asking Redis about each would only slow them.
-        let Some(store) =
-            self.core.fleet.as_ref().filter(|_| visit.route.is_some()).map(|fleet| &fleet.store)
-        else {
-            return Turn::Ours(self.fence(visit), None);
-        };
-        let patience = self
-            .config
-            .origin
-            .as_ref()
-            .map_or(DEFAULT_PATIENCE, |origin| origin.queue_timeout + origin.timeout);
-        while began.elapsed() < patience {
-            let fence = self.fence(visit);
-            let Some(mut found) = store.read(&fill.key, &fence, fill.held_since).await else {
-                return Turn::Ours(fence, None);
-            };
-            match found.entry.take().map(Arc::new) {
-                Some(entry) if usable(&entry) => {
-                    if entry.fence.is_intact() {
-                        self.core.memory.insert(fill.key.clone(), entry.clone());
-                    }
-                    return Turn::Found(entry);
-                }
-                Some(entry) if self.is_backup(visit, &entry) => {
-                    let is_better = |known: &Arc<Entry>| {
-                        known.life.born >= entry.life.born && self.is_backup(visit, known)
-                    };
-                    fill.stale = fill.stale.take().filter(is_better).or(Some(entry));
-                }
-                _ => {}
-            }
-            match store.lock(&found, &fence).await {
-                Attempt::Won(claim) => return Turn::Ours(fence, Some(claim)),
-                Attempt::Unavailable => return Turn::Ours(fence, None),
-                Attempt::LookAgain => fill.held_since = Moment::now(),
-            }
+        let fetched = self.fetch(visit, fill, fence).await;
+        let shared = for_waiters(visit, fill, &fetched);
+        if let Some(claim) = claim.filter(|_| !matches!(shared, Shared::Untried)) {
+            claim.finish(reusable(fill, &fetched));
         }
-        Turn::TimedOut
+        (Some(fetched), shared)
     }
 }
 
-/// How long a flight waits for other instances when there is no `[origin]` to say.
-const DEFAULT_PATIENCE: Duration = Duration::from_secs(35);
+fn for_waiters(visit: &Visit, fill: &Fill, fetched: &Fetched) -> Shared {
+    let unshared_status = match fetched {
+        // A refresh gives way easily. Whoever has come to wait for it deserves a real try.
+        Fetched::Failed(error) if fill.class == Class::Refresh && error.retry_after().is_some() => {
+            return Shared::Untried;
+        }
+        Fetched::Failed(error) => return Shared::Failed(error.clone()),
+        Fetched::Whole { entry, reason: Reason::NoCache, .. } => entry.response.status(),
+        Fetched::Whole { entry, .. } => return Shared::Entry(entry.clone(), Reason::Collapsed),
+        Fetched::Unshared(reply) => reply.response.status(),
+    };
+    // They learn of a failure, though not what it said, or each would put the same request to an origin in trouble.
+    if visit.route.is_some() && origin::is_failure(unshared_status) {
+        Shared::Failed(Arc::new(origin::Error::Status(unshared_status)))
+    } else {
+        Shared::Nothing
+    }
+}
+
+fn reusable(fill: &Fill, fetched: &Fetched) -> Option<Arc<Entry>> {
+    match fetched {
+        Fetched::Whole { entry, reason, .. } if *reason == fill.reason => Some(entry.clone()),
+        _ => None,
+    }
+}

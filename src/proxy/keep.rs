@@ -31,7 +31,11 @@ impl Proxy {
                 if unshared.why(mark).is_none() {
                     unshared.insert(mark, reply.reason);
                 }
-                if fill.stale.is_some() && visit.standing != Standing::Bypass {
+                // What looks like a stream may be an origin that has stalled, and the copy is the backup for that.
+                if fill.stale.is_some()
+                    && visit.standing != Standing::Bypass
+                    && reply.reason != Reason::Stream
+                {
                     memory.remove(&fill.key);
                 }
             }

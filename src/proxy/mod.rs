@@ -24,9 +24,11 @@ mod reason;
 mod record;
 mod reply;
 mod route;
+mod send;
 mod shadow;
-mod statements;
+mod sql_tables;
 mod tally;
+mod turn;
 mod unshared;
 mod visit;
 
@@ -57,7 +59,7 @@ use crate::config::{Config, Counted, Route};
 use crate::feed::Feed;
 use crate::fleet::Fleet;
 use crate::guard::Guards;
-use crate::http::{Body, conditional, forward};
+use crate::http::{Body, buffer, conditional, forward};
 use crate::limit::{Charges, Limiter};
 use crate::origin::{Admission, Origin};
 use crate::route::{Router, Standing};
@@ -85,6 +87,7 @@ pub struct Core {
 pub struct Traffic {
     flights: Flights<flight::Landing>,
     unshared: unshared::Unshared,
+    read_ahead: buffer::ReadAhead,
     /// Stands in for the feed's when there is no database.
     no_progress: Progress,
     pub off_route: Tally,

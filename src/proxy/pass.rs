@@ -1,12 +1,9 @@
 //! Sending requests to the origin, and what follows a write.
 
-use std::time::SystemTime;
-
 use http::header::HOST;
 use http::{Request, Response, StatusCode};
 
-use super::unshared::Mark;
-use super::{Next, Proxy, Reason, Reply, Visit};
+use super::{Proxy, Reason, Reply, Visit};
 use crate::clock::Moment;
 use crate::http::{Body, forward, invalidation, problem};
 use crate::origin::Class;
@@ -48,25 +45,6 @@ impl Proxy {
             self.after_write(visit, host, result.as_ref().ok()).await;
         }
         result.map_or_else(|error| Reply::failure(&error), |response| Reply::new(response, reason))
-    }
-
-    /// Most of what is on no route cannot be stored, and need not pay for a fill each time to find that out.
-    pub(super) fn known_uncacheable(&self, visit: &Visit, key: &[u8]) -> Option<Next> {
-        visit.directives().filter(|asked| !asked.only_if_cached)?;
-        let mark = self.core.traffic.unshared.mark(visit, key);
-        let is_by_headers =
-            |reason: &Reason| !matches!(reason, Reason::Stream | Reason::TooLarge | Reason::Varies);
-        let reason = self.core.traffic.unshared.why(mark).filter(is_by_headers)?;
-        Some(Next::PassAgain(reason, mark))
-    }
-
-    /// Passes such a request. If the response could have been stored after all, the next one will be.
-    pub(super) async fn pass_again(&self, visit: &mut Visit, reason: Reason, mark: Mark) -> Reply {
-        let reply = self.pass(visit, Body::Empty, reason).await;
-        if self.terms(visit, SystemTime::now(), reply.response.status(), reply.response.headers()).is_ok() {
-            self.core.traffic.unshared.remove(mark);
-        }
-        reply
     }
 
     /// Holds a write's response until reads through this instance will see it.

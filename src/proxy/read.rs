@@ -79,37 +79,63 @@ impl Proxy {
         }
         let known_unshared = self.why_unshared(visit, &fill.key).is_some();
         if visit.wants_less_than_all() && (known_unshared || visit.route.is_none() && fill.stale.is_none()) {
-            return self.pass(&mut visit.clone(), Body::Empty, fill.reason).await;
+            return self.pass(&mut self.as_keyed(visit), Body::Empty, fill.reason).await;
         }
-        if !known_unshared && visit.standing != Standing::Bypass && fill.reason != Reason::Request {
-            for _ in 0..MAX_FLIGHTS {
-                let waiting = fill.demand.renewed(self.progress()).waiting_from(Moment::now());
-                let (own, landing) = self.join_flight(visit, &fill).await;
-                fill.held_since = Moment::now();
-                let Some(Landing { shared, stale }) = landing else {
-                    let Some(refusal) = own else { continue };
-                    return self.answer(visit, refusal, fill).await;
-                };
-                fill.stale = stale.or(fill.stale);
-                match (own, shared) {
-                    (Some(fetched), _) => return self.answer(visit, fetched, fill).await,
-                    (None, Shared::Failed(error)) => {
-                        return self.answer(visit, Fetched::Failed(error), fill).await;
-                    }
-                    (None, Shared::Nothing) => break,
-                    (None, Shared::Entry(entry, tier)) => {
-                        if let Some(reply) = self.share(visit, entry, tier, &waiting, &mut fill) {
-                            return reply;
-                        }
-                    }
-                }
-            }
+        if !known_unshared
+            && visit.standing != Standing::Bypass
+            && fill.reason != Reason::Request
+            && let Some(reply) = self.collapse(visit, &mut fill).await
+        {
+            return reply;
         }
         if let Some(refusal) = self.charge_miss(visit).await {
             return refusal;
         }
         let fetched = self.fetch(visit, &fill, self.fence(visit)).await;
-        self.answer(visit, fetched, fill).await
+        self.answer(visit, fetched, &fill).await
+    }
+
+    /// Answers from the key's flights. `None` if the request must fetch for itself.
+    async fn collapse(self: &Arc<Self>, visit: &Visit, fill: &mut Fill) -> Option<Reply> {
+        // A change to a row that only the body names is dated to the start of the flight. Whoever rejoins just after
+        // that start can take the result only by the demand that it first came with.
+        let (first, began) = (self.waiting(fill), Moment::now());
+        let mut flights = 0;
+        while flights < MAX_FLIGHTS {
+            let demands = [first, self.waiting(fill)];
+            let (own, landing) = self.join_flight(visit, fill).await;
+            let Landing { shared, stale } = landing?;
+            fill.held_since = Moment::now();
+            fill.stale = stale.or(fill.stale.take());
+            match (own, shared) {
+                (Some(fetched), _) => return Some(self.answer(visit, fetched, fill).await),
+                (None, Shared::Failed(error)) => {
+                    return Some(self.answer(visit, Fetched::Failed(error), fill).await);
+                }
+                (None, Shared::Untried) if began.elapsed() < self.longest_fetch(visit) => {}
+                (None, Shared::Untried | Shared::Nothing) => break,
+                (None, Shared::Entry(entry, tier)) => match self.share(visit, entry, tier, &demands, fill) {
+                    None => flights += 1,
+                    reply => return reply,
+                },
+            }
+        }
+        None
+    }
+
+    /// The demand of a request that starts to wait now. Keep it whole: a later barrier would vouch for an entry
+    /// despite the changes that this one overlooks.
+    fn waiting(&self, fill: &Fill) -> Demand {
+        fill.demand.renewed(self.progress()).waiting_from(Moment::now())
+    }
+
+    /// The visit less what its key leaves out, such as credentials on a `public` route.
+    fn as_keyed(&self, visit: &Visit) -> Visit {
+        let mut visit = visit.clone();
+        if let Some(found) = visit.route {
+            self.router.prepare_fill(found, &mut visit.request);
+        }
+        visit
     }
 
     /// What the origin left uncompressed for a client that takes gzip is what it would send to any other.
@@ -132,11 +158,11 @@ impl Proxy {
         visit: &Visit,
         entry: Arc<Entry>,
         tier: Reason,
-        waiting: &Demand,
+        demands: &[Demand],
         fill: &mut Fill,
     ) -> Option<Reply> {
         let now = Moment::now();
-        let renewed = waiting.renewed(self.progress());
+        let renewed = fill.demand.renewed(self.progress());
         if let Some(selector) = entry.other_variant(&visit.request.headers) {
             let mut key = [&fill.key[..fill.base], &selector].concat();
             let lookup = self.lookup(visit, &mut key, &renewed, now);
@@ -150,13 +176,13 @@ impl Proxy {
         if origin::is_failure(entry.response.status()) && entry.life.fresh_until <= now {
             return Some(self.or_backup(visit, Reply::from_entry(visit, &entry, Reason::Status, now), fill));
         }
-        let demand = if entry.meets(waiting) { waiting } else { &renewed };
+        let demand = demands.iter().find(|demand| entry.meets(demand)).unwrap_or(&renewed);
         let Lookup::Hit(entry, reason) = judge(visit, entry, demand, visit.began) else { return None };
         Some(self.hit(visit, &fill.key, entry, if reason == Reason::Memory { tier } else { reason }, now))
     }
 
     /// Answers with the result of this request's own trip to the origin.
-    async fn answer(&self, visit: &Visit, fetched: Fetched, fill: Fill) -> Reply {
+    async fn answer(&self, visit: &Visit, fetched: Fetched, fill: &Fill) -> Reply {
         let reply = match fetched {
             Fetched::Whole { entry, own_headers, reason } => {
                 Reply::from_own_fill(visit, &entry, own_headers, reason)
@@ -167,12 +193,12 @@ impl Proxy {
             {
                 let reason = reply.reason;
                 drop(reply);
-                self.pass_uncharged(&mut visit.clone(), Body::Empty, reason).await
+                self.pass_uncharged(&mut self.as_keyed(visit), Body::Empty, reason).await
             }
             Fetched::Unshared(reply) => reply,
             Fetched::Failed(error) => Reply::failure(&error),
         };
-        self.or_backup(visit, reply, &fill)
+        self.or_backup(visit, reply, fill)
     }
 
     fn or_backup(&self, visit: &Visit, reply: Reply, fill: &Fill) -> Reply {

@@ -66,6 +66,7 @@ impl Reply {
         let reason = match error {
             origin::Error::Saturated => Reason::Saturated,
             origin::Error::CircuitOpen => Reason::CircuitOpen,
+            origin::Error::Status(_) => Reason::Status,
             _ => Reason::OriginError,
         };
         tracing::debug!(cause = std::error::Error::source(error), "{error}");

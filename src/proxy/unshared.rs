@@ -2,11 +2,13 @@
 
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 
 use strum::VariantArray;
 
-use super::{Reason, Visit};
+use super::{Next, Proxy, Reason, Reply, Visit};
 use crate::clock::Moment;
+use crate::http::Body;
 use crate::route::Standing;
 
 const SLOTS: usize = 1 << 16;
@@ -59,5 +61,31 @@ impl Unshared {
 
     fn slot(&self, mark: Mark) -> &AtomicU64 {
         &self.slots[mark.hash as usize % SLOTS]
+    }
+}
+
+impl Proxy {
+    pub(super) fn why_unshared(&self, visit: &Visit, key: &[u8]) -> Option<Reason> {
+        let unshared = &self.core.traffic.unshared;
+        unshared.why(unshared.mark(visit, key))
+    }
+
+    /// Most of what is on no route cannot be stored, and need not pay for a fill each time to find that out.
+    pub(super) fn known_uncacheable(&self, visit: &Visit, key: &[u8]) -> Option<Next> {
+        visit.directives().filter(|asked| !asked.only_if_cached)?;
+        let mark = self.core.traffic.unshared.mark(visit, key);
+        let is_by_headers =
+            |reason: &Reason| !matches!(reason, Reason::Stream | Reason::TooLarge | Reason::Varies);
+        let reason = self.core.traffic.unshared.why(mark).filter(is_by_headers)?;
+        Some(Next::PassAgain(reason, mark))
+    }
+
+    /// Passes such a request. If the response could have been stored after all, the next one will be.
+    pub(super) async fn pass_again(&self, visit: &mut Visit, reason: Reason, mark: Mark) -> Reply {
+        let reply = self.pass(visit, Body::Empty, reason).await;
+        if self.terms(visit, SystemTime::now(), reply.response.status(), reply.response.headers()).is_ok() {
+            self.core.traffic.unshared.remove(mark);
+        }
+        reply
     }
 }

@@ -38,6 +38,8 @@ pub struct Router {
     paths: Paths,
     routes: Vec<Compiled>,
     off_route: Rules,
+    /// Whether any path but `/` ends in a slash.
+    has_trailing_slashes: bool,
 }
 
 /// A route that [`Router::find`] chose for a request. Its parameters are read from that request when needed.
@@ -61,6 +63,8 @@ pub enum Unmatched {
 
 struct Compiled {
     definition: Route,
+    /// Its path ends in `{*rest}`.
+    is_catch_all: bool,
     rules: Rules,
 }
 
@@ -100,10 +104,11 @@ impl Router {
             let query = QueryRules::new(ignore_query, keyed_query);
             let rules =
                 Rules { namespace: namespace(route.fingerprint), headers: headers.clone(), cookies, query };
-            Compiled { definition: route.clone(), rules }
+            Compiled { definition: route.clone(), is_catch_all: route.path.as_str().contains('*'), rules }
         };
         Self {
             paths: config.paths.clone(),
+            has_trailing_slashes: config.routes.iter().any(|route| route.path.as_str()[1..].ends_with('/')),
             routes: config.routes.iter().map(&mut compile).collect(),
             off_route: Rules {
                 namespace: namespace(0),
@@ -146,9 +151,10 @@ impl Router {
             Ok(found) | Err(Unmatched::TrailingSlash(found) | Unmatched::Query(found)) => Some(found),
             Err(Unmatched::NoRoute | Unmatched::Ambiguous(_)) => {
                 let path = path::normalized(uri.path());
+                let spellings = [self.paths.ignoring_case(&path), self.paths.ignoring_case(&(path + "/"))];
                 let routes =
-                    self.paths.ignoring_case(&path).or_else(|| self.paths.ignoring_case(&(path + "/")));
-                Some(Match { index: *routes?.first()? })
+                    spellings.into_iter().flatten().min_by_key(|routes| self.is_catch_all(routes))?;
+                Some(self.nearest(routes, uri.query()))
             }
         }
     }
@@ -156,7 +162,39 @@ impl Router {
     #[inline]
     fn resolve(&self, path: &str, query: Option<&str>) -> Result<Match, Unmatched> {
         let (candidates, _) = self.paths.at(path).ok_or(Unmatched::NoRoute)?;
-        path::check(path, candidates, &self.paths).map_err(Unmatched::Ambiguous)?;
+        let doubt = match path::check(path, candidates, &self.paths) {
+            Err(why) => Unmatched::Ambiguous(why),
+            Ok(()) => match self.near_miss(path, candidates) {
+                Some(near) => Unmatched::TrailingSlash(self.nearest(near, query)),
+                None => return self.choose(candidates, query),
+            },
+        };
+        // On a SQL route seawall is the origin, so its own reading is the only one.
+        let is_sql = |found: &Match| self.route(*found).sql.is_some();
+        self.choose(candidates, query).ok().filter(is_sql).ok_or(doubt)
+    }
+
+    /// Many origins take `/products/mine/` for `/products/mine`, so a catch-all must not get it in that route's place.
+    #[inline]
+    fn near_miss(&self, path: &str, candidates: &[usize]) -> Option<&[usize]> {
+        if !self.is_catch_all(candidates) || !(self.has_trailing_slashes || path.ends_with('/')) {
+            return None;
+        }
+        path::with_other_ending(path, &self.paths).filter(|near| !self.is_catch_all(near))
+    }
+
+    #[inline]
+    fn is_catch_all(&self, candidates: &[usize]) -> bool {
+        candidates.first().is_some_and(|&index| self.routes[index].is_catch_all)
+    }
+
+    /// Among routes with one path, the one that takes this query, or else the first.
+    fn nearest(&self, candidates: &[usize], query: Option<&str>) -> Match {
+        self.choose(candidates, query).unwrap_or(Match { index: candidates[0] })
+    }
+
+    #[inline]
+    fn choose(&self, candidates: &[usize], query: Option<&str>) -> Result<Match, Unmatched> {
         let mut unmatched = Unmatched::NoRoute;
         'candidates: for &index in candidates {
             for (name, allowed) in &self.routes[index].definition.query {

@@ -98,6 +98,18 @@ fn check_case(path: &str, routes: &[usize], paths: &Paths) -> Result<(), Ambigui
     }
 }
 
+/// The routes of a path once its trailing slash is removed, or one is added, for an origin that ignores case.
+pub fn with_other_ending<'a>(path: &str, paths: &'a Paths) -> Option<&'a [usize]> {
+    let mut other: SmallVec<[u8; 256]> = percent_decode_str(path).collect();
+    other.make_ascii_lowercase();
+    if path.ends_with('/') {
+        other.pop();
+    } else {
+        other.push(b'/');
+    }
+    paths.ignoring_case(str::from_utf8(&other).ok()?)
+}
+
 /// The path as the most lenient origin reads it, in lower case and with no trailing slash.
 pub fn normalized(path: &str) -> String {
     let decoded = percent_decode_str(path).decode_utf8_lossy().to_ascii_lowercase();

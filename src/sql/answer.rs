@@ -1,7 +1,6 @@
 //! Running a route's statement for a request, and turning its rows or its failure into a response.
 
 use std::borrow::Cow;
-use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -10,7 +9,7 @@ use http::{HeaderValue, Response, StatusCode};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 use tokio::time::timeout;
 
-use super::{SqlRoutes, as_json_rows, begin, discard_if_silent};
+use super::{CONNECTION_WAIT, FROZEN, SqlRoutes, as_json_rows, begin};
 use crate::config::{Returns, Route, Source, Statement};
 use crate::http::{Body, problem};
 use crate::postgres::Problem;
@@ -18,10 +17,6 @@ use crate::route::{Match, Router};
 
 /// An answer is held whole, so that an error halfway is a clean 500.
 const MAX_ANSWER: usize = 32 << 20;
-/// How long a request waits for one of the pool's connections.
-const CONNECTION_WAIT: Duration = Duration::from_secs(5);
-/// How long after its timeout a statement is given up on, when Postgres has frozen and cannot cancel it.
-const FROZEN: Duration = Duration::from_secs(2);
 
 enum Failure {
     /// The client's mistake, in words that are safe to show it.
@@ -95,18 +90,15 @@ impl SqlRoutes {
         let bind =
             |source| router.bound_value(found, source, request).map_err(|why| bad_request(source, &why));
         let values = statement.parameters.iter().map(bind).collect::<Result<Vec<_>, _>>()?;
-        let busy =
-            |_| Failure::Postgres(Problem::Unreachable("all of postgres.sql_connections are in use".into()));
-        let _turn = timeout(CONNECTION_WAIT, self.turns.acquire()).await.map_err(busy)?;
-        let mut sql = self.pool.acquire().await?;
-        let outcome =
-            timeout(route.statement_timeout + FROZEN, self.query(&mut sql, route, statement, &values));
-        let outcome = outcome.await.unwrap_or(Err(Failure::Postgres(Problem::Timeout)));
-        match &outcome {
-            // The rest is still on its way, and the pool would read it all.
-            Err(Failure::TooLarge) => drop(sql.detach()),
-            Err(Failure::Postgres(problem)) => discard_if_silent(sql, Some(problem)),
-            _ => {}
+        let turn =
+            timeout(CONNECTION_WAIT, self.turns.clone().acquire_owned()).await.ok().and_then(Result::ok);
+        let mut lease = self.lease(turn, route.statement_timeout).await.map_err(Failure::Postgres)?;
+        let outcome = self.query(lease.connection(), route, statement, &values);
+        let outcome = timeout(route.statement_timeout + FROZEN, outcome).await;
+        let outcome = outcome.unwrap_or(Err(Failure::Postgres(Problem::Timeout)));
+        // The rest is still on its way, and the pool would read it all.
+        if let Err(Failure::TooLarge) = outcome {
+            lease.abandon();
         }
         outcome
     }

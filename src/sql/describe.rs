@@ -9,7 +9,7 @@ use crate::config::{Dependency, Route, Shape, Statement, TableName};
 use crate::postgres::{Problem, bounded};
 
 /// Only waiting for a lock can take this long.
-const STATEMENT_TIMEOUT: Duration = Duration::from_secs(4);
+pub const STATEMENT_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Description {

@@ -2,27 +2,33 @@
 
 mod answer;
 mod describe;
+mod lease;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
-use sqlx::pool::PoolConnection;
 use sqlx::postgres::PgPoolOptions;
 use sqlx::{AssertSqlSafe, PgConnection, PgPool};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 pub use describe::Description;
 
 use crate::config::{Postgres, Route, Statement};
 use crate::postgres::{Database, Problem};
+use lease::Lease;
 
 /// The pool keeps trying a server that refuses connections for this long, while a backup copy waits to be served.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a request waits for one of the pool's connections.
+const CONNECTION_WAIT: Duration = Duration::from_secs(5);
+/// How long after its timeout a statement is given up on, when Postgres has frozen and cannot cancel it.
+const FROZEN: Duration = Duration::from_secs(2);
 
 pub struct SqlRoutes {
     pool: PgPool,
-    turns: Semaphore,
+    turns: Arc<Semaphore>,
     /// The types of each route's parameters, by its fingerprint.
     types: DashMap<u64, Arc<[String]>>,
     /// What was wrong with each route when it was last looked at, by its fingerprint.
@@ -50,11 +56,9 @@ fn begin(statement_timeout: Duration) -> AssertSqlSafe<String> {
     ))
 }
 
-/// The pool waits without limit for a returned connection to answer, and counts it meanwhile.
-fn discard_if_silent(sql: PoolConnection<sqlx::Postgres>, problem: Option<&Problem>) {
-    if problem == Some(&Problem::Timeout) {
-        drop(sql.detach());
-    }
+/// The longest that a SQL route takes to answer.
+pub fn longest_answer(route: &Route) -> Duration {
+    CONNECTION_WAIT + CONNECT_TIMEOUT + route.statement_timeout + FROZEN
 }
 
 impl SqlRoutes {
@@ -64,7 +68,7 @@ impl SqlRoutes {
         let pool = PgPoolOptions::new().max_connections(postgres.sql_connections);
         Ok(Self {
             pool: pool.acquire_timeout(CONNECT_TIMEOUT).connect_lazy_with(options),
-            turns: Semaphore::new(postgres.sql_connections as usize),
+            turns: Semaphore::new(postgres.sql_connections as usize).into(),
             types: DashMap::new(),
             verdicts: DashMap::new(),
         })
@@ -83,11 +87,9 @@ impl SqlRoutes {
     pub async fn complete(&self, route: &Route) -> Option<Route> {
         let statement = route.sql.as_ref()?;
         let described = async {
-            let _turn = self.turns.acquire().await;
-            let mut sql = self.pool.acquire().await?;
-            let described = self.describe(&mut sql, route, statement).await;
-            discard_if_silent(sql, described.as_ref().err());
-            described
+            let turn = self.turns.clone().acquire_owned().await.ok();
+            let mut lease = self.lease(turn, describe::STATEMENT_TIMEOUT).await?;
+            self.describe(lease.connection(), route, statement).await
         };
         let complain = |why: String| {
             let why = format!("route {}: {why}", route.path);
@@ -106,6 +108,13 @@ impl SqlRoutes {
         let completed = route.depending_also_on(description.dependencies());
         self.verdicts.insert(completed.fingerprint, Ok(()));
         (completed.fingerprint != route.fingerprint).then_some(completed)
+    }
+
+    /// A connection for statements with this timeout, if a turn was to be had.
+    async fn lease(&self, turn: Option<OwnedSemaphorePermit>, timeout: Duration) -> Result<Lease, Problem> {
+        let turn =
+            turn.ok_or_else(|| Problem::Unreachable("all of postgres.sql_connections are in use".into()))?;
+        Ok(Lease::new(self.pool.acquire().await?, turn, Instant::now() + timeout + FROZEN))
     }
 
     async fn describe(

@@ -1,10 +1,13 @@
 //! Several instances acting as one cache.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use seawall::demo::{LocalRedis, Signal};
+use tokio::sync::Barrier;
 
 use crate::harness::{Fleet, ITEM_ROUTE, Origin, Seawall, merge, redis, respond, until};
 
@@ -296,9 +299,11 @@ async fn acl_users_and_tls_work() {
 async fn a_variant_is_not_revalidated_with_the_validator_of_another() {
     // As with a row's version, every variant has the same ETag.
     let origin = Origin::start(async |seen| {
-        let status = if seen.headers.contains_key("if-none-match") { 304 } else { 200 };
-        let body = if status == 200 { seen.headers["user-agent"].to_str().unwrap() } else { "" };
-        respond(status, &[("etag", "\"1\""), ("vary", "user-agent")], body.to_owned())
+        if seen.headers.contains_key("if-none-match") {
+            return respond(304, &[("set-cookie", "seen=1")], "");
+        }
+        let agent = seen.headers["user-agent"].to_str().unwrap();
+        respond(200, &[("etag", "\"1\""), ("vary", "user-agent")], agent.to_owned())
     })
     .await;
     let (fleet, _server) =
@@ -310,6 +315,7 @@ async fn a_variant_is_not_revalidated_with_the_validator_of_another() {
     tokio::time::sleep(Duration::from_millis(500)).await;
 
     // The other instance finds the first variant expired in Redis, and a request for the second joins that flight.
+    // The cookie leaves it to fetch for itself, with the copy that the flight found in hand.
     origin.hold();
     let second = async {
         origin.until_holding(1).await;
@@ -319,4 +325,58 @@ async fn a_variant_is_not_revalidated_with_the_validator_of_another() {
         })
     };
     tokio::join!(ask(1, "first"), second);
+}
+
+#[tokio::test]
+async fn when_the_holder_has_nothing_to_store_the_others_fetch_at_once() {
+    for status in [200, 500] {
+        // After the first, requests are answered only if both other instances are at the origin together.
+        let (count, others) = (AtomicUsize::new(0), Arc::new(Barrier::new(2)));
+        let origin = Origin::start(move |_| {
+            let (n, others) = (count.fetch_add(1, Ordering::Relaxed), others.clone());
+            async move {
+                if n > 0 {
+                    others.wait().await;
+                }
+                respond(status, &[], "x".repeat(2000))
+            }
+        })
+        .await;
+        let (fleet, server) = start(&format!(
+            "origin = {{ url = '{}', timeout = '10s' }}\nredis.max_body = '1KiB'",
+            origin.url()
+        ))
+        .await;
+        origin.hold();
+        let release = async {
+            origin.until_holding(1).await;
+            // A waiter marks the lock each time it looks, so by now both have looked.
+            until("the others wait", async || {
+                let calls = redis::<String>(&server, "INFO commandstats").await;
+                let calls =
+                    calls.split("cmdstat_setrange:calls=").nth(1).and_then(|rest| rest.split(',').next());
+                calls.is_some_and(|calls| calls.parse::<u32>().unwrap() >= 6)
+            })
+            .await;
+            origin.release();
+        };
+        let (answers, ()) =
+            tokio::join!(join_all(fleet.nodes.iter().map(|node| node.get("/items/1"))), release);
+        assert_eq!(answers.iter().map(|answer| answer.status).collect::<Vec<_>>(), [status; 3]);
+        assert_eq!(origin.most_at_once(), 2);
+    }
+}
+
+#[tokio::test]
+async fn a_lock_that_is_won_too_late_is_released() {
+    let server = LocalRedis::start(&[]).await.unwrap();
+    let fleet = Fleet::start(1, &format!("redis = {{ url = '{}', timeout = '500ms' }}", server.url())).await;
+    // This has Redis load the scripts.
+    fleet.nodes[0].get("/items/1").await;
+    until("the entry is stored", async || locks(&server).await.is_empty()).await;
+    redis::<()>(&server, "CLIENT PAUSE 60000 WRITE").await;
+    fleet.nodes[0].expect("/items/2", "item 2", "cold").await;
+    redis::<()>(&server, "CLIENT UNPAUSE").await;
+    until("the lock is gone", async || locks(&server).await.is_empty()).await;
+    assert!(redis::<String>(&server, "INFO stats").await.contains("expired_keys:0"), "it ran out instead");
 }

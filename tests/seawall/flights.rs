@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Stack, until};
+use crate::harness::{ITEMS, Stack, until};
 
 #[tokio::test]
 async fn a_thousand_clients_make_one_fetch_even_if_the_first_hangs_up() {
@@ -143,4 +143,15 @@ async fn a_flood_of_distinct_urls_leaves_hot_entries_in_memory() {
     rounds.await;
     assert!(hot.iter().all(|target| sea.origin.fetches(target) == 1));
     assert!(sea.status().await["cache"]["bytes"].as_u64().unwrap() <= 256 * 1024);
+}
+
+#[tokio::test]
+async fn waiters_share_the_next_fetch_when_each_is_overtaken_through_a_row_in_its_body() {
+    let touch = "update items set name = name where id = 1 returning json_build_object('id', id)::text";
+    let route = "[[route]]\npath = '/top'\ndepends_on = ['items.id = {$.id}']";
+    let sea = Stack::start(ITEMS, &[("top", touch)], route).await;
+    sea.origin.delay(Duration::from_millis(200));
+    let answers = join_all((0..200).map(|_| sea.get("/top"))).await;
+    assert!(answers.iter().all(|answer| answer.status == 200));
+    assert_eq!(sea.origin.most_at_once(), 1);
 }

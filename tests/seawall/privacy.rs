@@ -90,3 +90,26 @@ async fn one_clients_no_store_does_not_keep_a_url_out_of_the_cache() {
     sea.expect("/elsewhere", "", "cold").await;
     sea.expect("/elsewhere", "", "memory").await;
 }
+
+#[tokio::test]
+async fn an_error_that_sets_a_cookie_fails_those_who_wait_and_shows_them_nothing() {
+    let origin = Origin::start(async |_| respond(503, &[("set-cookie", "session=new")], "secret")).await;
+    let sea = crate::http::proxy_to(&origin.url(), "").await;
+    origin.delay(std::time::Duration::from_millis(500));
+    let answers = join_all((0..10).map(|_| sea.get("/route/1"))).await;
+    assert!(answers.iter().all(|answer| answer.status == 503));
+    let shown =
+        answers.iter().filter(|answer| answer.text() == "secret" || answer.header("set-cookie") != "");
+    assert_eq!((shown.count(), origin.most_at_once()), (origin.total(), 1));
+}
+
+#[tokio::test]
+async fn a_public_route_never_sends_credentials_for_a_response_that_cannot_be_shared() {
+    let (sea, origin) = start(&[("cache-control", "no-store")]).await;
+    assert_eq!(sea.reload("defaults.credentials = 'public'").await.status, 200);
+    for _ in 0..2 {
+        let headers = [("authorization", "ann"), ("cookie", "session=1"), ("if-none-match", "\"1\"")];
+        assert_eq!(sea.get_with("/me", &headers).await.text(), "");
+    }
+    assert!(origin.seen().last().unwrap().headers.contains_key("if-none-match"));
+}

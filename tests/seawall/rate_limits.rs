@@ -152,3 +152,33 @@ async fn a_cluster_counts_each_client_on_its_own_shard() {
         assert_eq!(statuses(&second, &["/items/1"], &headers).await, [429]);
     }
 }
+
+#[tokio::test]
+async fn a_catch_all_route_is_no_way_around_a_limit() {
+    let limited = |path| format!("{{ path = '{path}', depends_on = [], rate_limit.limit = '1/h' }}");
+    let rest = "{ path = '/{*rest}', depends_on = [] }";
+    let (sea, _origin) =
+        alone(&format!("route = [{}, {}, {rest}]", limited("/search"), limited("/list/"))).await;
+    assert_eq!(statuses(&sea, &["/search", "/search/", "/SEARCH/"], &[]).await, [200, 429, 429]);
+    assert_eq!(statuses(&sea, &["/list/", "/list", "//List"], &[]).await, [200, 429, 429]);
+    sea.warm(&["/other", "/other/"]).await;
+}
+
+#[tokio::test]
+async fn refused_clients_do_not_send_those_who_wait_with_them_to_the_origin() {
+    let server = LocalRedis::start(&[]).await.unwrap();
+    let (sea, _second) = fleet(&server, "limit = '1/d', count = 'misses', by = 'header.X-Request-Id'").await;
+    let ask =
+        async |target: &str, client: &str| sea.get_with(target, &[("x-request-id", client)]).await.status;
+    assert_eq!(ask("/items/100", "greedy").await, 200);
+    sea.origin.delay(std::time::Duration::from_millis(100));
+    for id in 1..=4 {
+        let target = format!("/items/{id}");
+        // The pause gathers the crowd behind the first flight.
+        crate::harness::redis::<()>(&server, "CLIENT PAUSE 300").await;
+        let greedy = join_all((0..100).map(|_| ask(&target, "greedy")));
+        let modest = join_all((0..4).map(async |n| ask(&target, &format!("{id}-{n}")).await));
+        assert_eq!(tokio::join!(greedy, modest).1, [200; 4]);
+        assert_eq!(sea.origin.fetches(&target), 1);
+    }
+}

@@ -1,7 +1,9 @@
 //! Routes that a statement answers, with no origin.
 
+use futures_util::future::join_all;
 use nix::sys::signal::Signal;
 use serde_json::json;
+use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Database, ITEMS, Seawall, merge, until};
 
@@ -200,4 +202,49 @@ async fn a_connection_that_never_answers_gives_up_its_place() {
     let next = sea.get("/nap/0").await;
     db.signal_backends(napping, Signal::SIGCONT).await;
     assert_eq!(next.status, 200);
+}
+
+#[tokio::test]
+async fn a_client_that_hangs_up_on_a_frozen_connection_does_not_cost_its_place() {
+    let routes = "postgres.sql_connections = 1
+        [[route]]\npath = '/nap/{s}'\nsql = 'select pg_sleep({s})'\ncache = false\nstatement_timeout = '3s'";
+    let (db, sea) = start("", routes).await;
+    let napping = "application_name = 'seawall sql' and wait_event = 'PgSleep'";
+    let mut client = tokio::net::TcpStream::connect(("127.0.0.1", sea.port)).await.unwrap();
+    client.write_all(b"GET /nap/60 HTTP/1.1\r\nhost: api.test\r\n\r\n").await.unwrap();
+    let count = format!("select count(*) from pg_stat_activity where {napping}");
+    until("the statement runs", async || db.number(&count).await == 1).await;
+    db.signal_backends(napping, Signal::SIGSTOP).await;
+    drop(client);
+    // The first may give up just before the place is freed.
+    let (_, next) = (sea.get("/nap/0").await, sea.get("/nap/0").await);
+    db.signal_backends(napping, Signal::SIGCONT).await;
+    assert_eq!(next.status, 200);
+}
+
+#[tokio::test]
+async fn those_who_wait_for_a_failing_statement_do_not_run_it_again() {
+    let route = "[[route]]\npath = '/slow'\nsql = 'select pg_sleep(600)'\nstatement_timeout = '1s'";
+    let (_db, sea) = start("", route).await;
+    let answers = join_all((0..10).map(|_| sea.get("/slow"))).await;
+    assert!(answers.iter().all(|answer| answer.status == 504));
+    // One may come too late for the first flight.
+    assert!(sea.status().await["origin"]["fills"]["admitted"].as_u64().unwrap() <= 2);
+}
+
+#[tokio::test]
+async fn a_value_in_the_path_may_hold_any_character() {
+    let schema = "create table tags (name text primary key, uses int default 1);
+        insert into tags values ('C#'), ('CI/CD'), ('100%'), ('a;b')";
+    let route = "[[route]]\npath = '/tags/{name}'\nsql = 'select uses from tags where name = {name}'
+        returns = 'one'\ndepends_on = ['tags.name = {name}']\nguard = 'tags.name = {name}'";
+    let (db, sea) = start(schema, route).await;
+    let targets = ["/tags/C%23", "/tags/CI%2FCD", "/tags/100%25", "/tags/a;b"];
+    for target in targets {
+        sea.expect(target, r#"{"uses":1}"#, "cold").await;
+    }
+    write(&db, &sea, "update tags set uses = 2").await;
+    for target in targets {
+        sea.expect(target, r#"{"uses":2}"#, "changed").await;
+    }
 }

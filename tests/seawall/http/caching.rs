@@ -279,3 +279,13 @@ async fn a_path_that_an_origin_could_read_as_another_is_on_no_route() {
         assert_eq!(origin.fetches(target), 1);
     }
 }
+
+#[tokio::test]
+async fn a_catch_all_does_not_cache_another_routes_path_with_a_trailing_slash() {
+    let routes = "route = [{ path = '/p/mine', cache = false }, { path = '/p/{*rest}', depends_on = [] }]";
+    let (sea, _origin) = answering(&[], routes).await;
+    for target in ["/p/mine/", "/p/Mine/"] {
+        sea.expect(target, "0123456789", "no-lifetime").await;
+    }
+    sea.warm(&["/p/other/", "/p/mine/more/"]).await;
+}

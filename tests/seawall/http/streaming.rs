@@ -5,7 +5,9 @@ use std::time::Duration;
 use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 
+use super::proxy_to;
 use super::wire::{OK, Wire, WireOrigin, soon};
+use crate::harness::{Origin, respond};
 
 const CHUNKED: &str = "HTTP/1.1 200 OK\ntransfer-encoding: chunked";
 
@@ -178,4 +180,43 @@ async fn a_websocket_is_tunnelled_and_may_stay_silent() {
     server.send("pong").await;
     drop(server);
     assert_eq!(client.rest().await, "pong");
+}
+
+#[tokio::test]
+async fn a_chunked_body_that_stalls_gives_the_backup_and_leaves_it_in_place() {
+    let (sea, origin) =
+        WireOrigin::behind("origin.timeout = '3s'\ndefaults = { ttl = '1ms', grace = '0s' }").await;
+    let fill = async {
+        origin.accept().await.answer("HTTP/1.1 200 OK\nconnection: close\ncontent-length: 4\n\ngood").await
+    };
+    tokio::join!(sea.get_with("/route/1", &[("host", "a")]), fill);
+    sleep(Duration::from_millis(10)).await;
+    for _ in 0..2 {
+        let mut client = Wire::get(&sea, "/route/1").await;
+        let mut stalled = origin.accept().await;
+        stalled.answer(&format!("{CHUNKED}\n\n3\nbad\n")).await;
+        assert!(client.head().await.contains("detail=backup"));
+        client.until("good").await;
+    }
+}
+
+#[tokio::test]
+async fn clients_that_do_not_read_oversized_bodies_hold_little_memory_and_no_fills() {
+    const BLOCKS: usize = 160;
+    static BLOCK: [u8; 1 << 16] = [b'x'; 1 << 16];
+    let origin = Origin::start(async |_| {
+        let blocks = (0..BLOCKS).map(|_| Ok::<_, std::io::Error>(&BLOCK[..]));
+        respond(200, &[], axum::body::Body::from_stream(futures_util::stream::iter(blocks)))
+    })
+    .await;
+    let sea = proxy_to(&origin.url(), "origin.max_concurrency = 1").await;
+    // Once there is no room to keep what was read, the response is asked for again and not read ahead.
+    let mut deaf = Vec::new();
+    while origin.total() == deaf.len() {
+        assert!(deaf.len() < 30, "each holds as much as cache.max_body");
+        let mut client = Wire::get(&sea, &format!("/route/{}", deaf.len())).await;
+        assert_eq!(client.status().await, 200);
+        deaf.push(client);
+    }
+    assert_eq!(sea.get("/route/whole").await.body.len(), BLOCKS * BLOCK.len());
 }

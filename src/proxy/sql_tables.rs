@@ -1,49 +1,19 @@
-//! SQL routes in the request path, and learning from Postgres which tables they read.
+//! Learning from Postgres which tables SQL routes read.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use http::header::ALLOW;
-use http::{HeaderValue, Method, Response, StatusCode};
 
-use super::{Proxy, Visit};
+use super::Proxy;
 use crate::clock::Moment;
 use crate::config::Route;
-use crate::http::{Body, problem};
-use crate::origin::{self, Class, Permit};
 
 const RETRY: Duration = Duration::from_secs(1);
 /// A migration can make a statement read another table, through a policy say.
 const REVIEW: Duration = Duration::from_secs(60);
 
 impl Proxy {
-    /// What a SQL route answers in place of the origin. `None` on any other route.
-    pub(super) async fn run_statement(
-        &self,
-        visit: &Visit,
-        class: Class,
-    ) -> Option<Result<(Response<Body>, Option<Permit>), origin::Error>> {
-        let (found, (route, state)) = visit.route.zip(self.route(visit))?;
-        let (statement, sql) = route.sql.as_ref().zip(self.core.sql.as_ref())?;
-        if !matches!(visit.request.method, Method::GET | Method::HEAD) {
-            let mut response = problem::response(StatusCode::METHOD_NOT_ALLOWED, "This route only reads.");
-            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-            return Some(Ok((response, None)));
-        }
-        let admitted = async {
-            let mut permit = self.core.admission.admit(class, Some(&state.lane), visit.target()).await?;
-            let response = sql.answer(&self.router, found, statement, &visit.request).await;
-            if origin::is_failure(response.status()) {
-                permit.failed()
-            } else {
-                permit.succeeded()
-            }
-            Ok((response, Some(permit)))
-        };
-        Some(Box::pin(admitted).await)
-    }
-
     /// Adds to each SQL route the tables that its statement reads, by putting a new proxy in this one's place.
     ///
     /// Postgres may be down at the start. Until it has answered, a route with no `depends_on` is not covered.
