@@ -6,7 +6,7 @@ use super::provider::{self, Provider};
 use super::report::{Level, Report};
 use super::tables;
 use crate::config::{Config, Postgres};
-use crate::feed::{SlotState, fleet_slot};
+use crate::feed::{SlotState, abandoned_slots, fleet_slot};
 use crate::postgres::{Database, Problem, Server, bounded};
 
 pub async fn check(config: &Config, postgres: &Postgres) -> Report {
@@ -51,6 +51,16 @@ async fn inspect(config: &Config, postgres: &Postgres, report: &mut Report) -> R
     }
     check_messages(sql, &server, report).await?;
     describe_slot(config, &server, provider, report);
+    for (other, bytes) in abandoned_slots(sql, config.redis.as_ref().map(|_| slot.as_str())).await? {
+        let size = bytesize::ByteSize(bytes.max(0) as u64);
+        report.add(
+            Level::Warning,
+            format!(
+                "the slot {other} holds {size} of WAL for a fleet that is not running, and this config will not use \
+                 it.\nUnless that fleet is coming back, run: SELECT pg_drop_replication_slot('{other}');"
+            ),
+        );
+    }
     for (index, url) in postgres.replicas.iter().enumerate() {
         match is_standby_of(url.expose(), sql).await {
             Ok(true) => report.add(Level::Ok, format!("{url} is a standby of it")),
@@ -93,10 +103,8 @@ async fn check_messages(sql: &mut PgConnection, server: &Server, report: &mut Re
 
 fn describe_slot(config: &Config, server: &Server, provider: Provider, report: &mut Report) {
     match (config.redis.is_some(), server.wal_is_capped) {
-        (false, _) => report.add(
-            Level::Ok,
-            "the slot will be temporary, as there is no Redis: a stopped seawall retains no WAL",
-        ),
+        (false, _) => report
+            .add(Level::Ok, "the slot will be temporary, as there is no Redis: it goes when seawall stops"),
         (true, true) => report.add(
             Level::Ok,
             "the slot will be durable, and max_slot_wal_keep_size bounds the WAL that it retains",

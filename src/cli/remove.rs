@@ -1,19 +1,14 @@
 //! `seawall remove`.
 
 use std::path::PathBuf;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use redis::Value;
-use redis::cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo, SingleNodeRoutingInfo};
 use sqlx::{AssertSqlSafe, PgConnection};
 
 use crate::config::{Config, Redis, quote_identifier};
-use crate::feed::fleet_slot;
-use crate::fleet::{Address, Connection, Keys, within};
+use crate::feed::{self, fleet_slot};
+use crate::fleet;
 use crate::postgres::{Database, bounded};
-
-const PATIENCE: Duration = Duration::from_secs(10);
 
 /// Drop seawall's replication slot, publication and Redis keys
 ///
@@ -55,12 +50,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// A running instance would lose its feed, and then make everything again.
 async fn ensure_stopped(sql: &mut PgConnection, name: &str) -> Result<()> {
-    let query = sqlx::query_scalar(
-        "select slot_name::text from pg_replication_slots
-         where active and database = current_database()
-           and slot_name ~ ('^' || $1 || '_(fleet_[0-9a-f]{8}|[0-9a-f]{12})$')",
-    );
-    let in_use: Vec<String> = bounded(query.bind(name).fetch_all(sql)).await?;
+    let in_use = feed::slots_in_use(sql, name).await?;
     ensure!(
         in_use.is_empty(),
         "seawall is still running, on the slot {}. Stop every instance first; nothing was removed",
@@ -79,17 +69,10 @@ impl Args {
     }
 
     async fn drop_slot(&self, sql: &mut PgConnection, slot: &str) -> Result<()> {
-        let query = sqlx::query(
-            "select case when not $2 then pg_drop_replication_slot(slot_name)::text end
-             from pg_replication_slots where slot_name = $1::name and database = current_database()",
-        );
-        let found =
-            bounded(query.bind(slot).bind(self.dry_run).fetch_optional(sql)).await.with_context(|| {
-                format!(
-                    "cannot drop the slot. Run as a superuser: SELECT pg_drop_replication_slot('{slot}');"
-                )
-            })?;
-        self.tell(found.is_some(), &format!("replication slot {slot}"));
+        let found = feed::drop_slot(sql, slot, self.dry_run).await.with_context(|| {
+            format!("cannot drop the slot. Run as a superuser: SELECT pg_drop_replication_slot('{slot}');")
+        })?;
+        self.tell(found, &format!("replication slot {slot}"));
         Ok(())
     }
 
@@ -106,59 +89,11 @@ impl Args {
     }
 
     async fn delete_keys(&self, redis: &Redis, name: &str) -> Result<()> {
-        let mut connection = within(PATIENCE, Address::new(redis)?.connect()).await?;
-        let mut count = 0;
-        for master in masters(&mut connection).await? {
-            let mut cursor = 0;
-            loop {
-                let (next, mut keys) = scan(&mut connection, master.as_ref(), cursor, name).await?;
-                keys.retain(|key| Keys::is_one_of(name, key));
-                count += keys.len();
-                if !self.dry_run && !keys.is_empty() {
-                    // The cluster client splits it by slot.
-                    within(PATIENCE, redis::cmd("UNLINK").arg(keys).exec_async(&mut connection)).await?;
-                }
-                if next == 0 {
-                    break;
-                }
-                cursor = next;
-            }
-        }
+        let count = fleet::remove_keys(redis, name, self.dry_run).await?;
         self.tell(
             count > 0,
             &if count > 0 { format!("{count} keys in Redis") } else { "keys in Redis".into() },
         );
         Ok(())
     }
-}
-
-/// The way to each master of a cluster, or one `None` for a single server.
-async fn masters(connection: &mut Connection) -> Result<Vec<Option<RoutingInfo>>> {
-    let Connection::Cluster(cluster) = connection else { return Ok(vec![None]) };
-    let everywhere = RoutingInfo::MultiNode((MultipleNodeRoutingInfo::AllMasters, None));
-    let answers = within(PATIENCE, cluster.route_command(redis::cmd("PING"), everywhere)).await?;
-    let by_address: Vec<(String, Value)> = redis::from_redis_value(answers)?;
-    let route = |(address, _): (String, Value)| {
-        let (host, port) = address.rsplit_once(':').context("a node has no port")?;
-        let node = SingleNodeRoutingInfo::ByAddress { host: host.into(), port: port.parse()? };
-        Ok(Some(RoutingInfo::SingleNode(node)))
-    };
-    by_address.into_iter().map(route).collect()
-}
-
-async fn scan(
-    connection: &mut Connection,
-    master: Option<&RoutingInfo>,
-    cursor: u64,
-    name: &str,
-) -> Result<(u64, Vec<Vec<u8>>)> {
-    let mut scan = redis::cmd("SCAN");
-    scan.arg(cursor).arg("MATCH").arg(format!("{name}:v*")).arg("COUNT").arg(1000);
-    let page = match (connection, master) {
-        (Connection::Cluster(cluster), Some(master)) => {
-            within(PATIENCE, cluster.route_command(scan, master.clone())).await?
-        }
-        (connection, _) => within(PATIENCE, scan.query_async(connection)).await?,
-    };
-    Ok(redis::from_redis_value(page)?)
 }

@@ -8,11 +8,10 @@ use tokio::sync::mpsc;
 
 use super::{Ask, Batch, Feed, Session, Sink, Want};
 use crate::cache::ShapeId;
-use crate::clock::Moment;
+use crate::clock::{Backoff, Moment};
 use crate::postgres::Lsn;
 
-const FIRST_RETRY: Duration = Duration::from_millis(50);
-const SLOWEST_RETRY: Duration = Duration::from_secs(2);
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
 
 struct Local<'a> {
     feed: &'a Feed,
@@ -35,7 +34,7 @@ impl Sink for Local<'_> {
 }
 
 pub async fn run_alone(feed: &Feed, mut asks: mpsc::Receiver<Ask>) {
-    let mut pause = FIRST_RETRY;
+    let mut retry = RETRY;
     loop {
         let began = Moment::now();
         let problem = match Session::open(feed, None).await {
@@ -43,7 +42,6 @@ pub async fn run_alone(feed: &Feed, mut asks: mpsc::Receiver<Ask>) {
             Err(problem) => problem,
         };
         feed.failed(&problem);
-        pause = if began.elapsed() > SLOWEST_RETRY { FIRST_RETRY } else { SLOWEST_RETRY.min(pause * 2) };
-        tokio::time::sleep(pause).await;
+        retry.pause_after(began).await;
     }
 }

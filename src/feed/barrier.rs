@@ -68,6 +68,20 @@ impl Barriers {
         }
     }
 
+    /// Waits until schema changes committed before `moment` are applied too, and says whether it came to that.
+    pub async fn wait_for_heartbeat(&self, moment: Moment, patience: Duration) -> bool {
+        let passed = async {
+            loop {
+                let outcome = self.outcome.notified();
+                if self.progress.heartbeat.get() >= moment {
+                    return;
+                }
+                outcome.await;
+            }
+        };
+        tokio::time::timeout(patience, passed).await.is_ok()
+    }
+
     /// Has the next barrier invalidate these tags on every instance, if it gets through.
     pub fn purge_in_passing(&self, tags: &[Tag]) {
         let mut purge = self.purge.lock();

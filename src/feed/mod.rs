@@ -8,7 +8,10 @@ mod backlog;
 mod barrier;
 mod batch;
 mod changes;
+mod health;
 mod pipeline;
+mod reader;
+mod second_deletes;
 mod session;
 mod slot;
 mod survey;
@@ -26,7 +29,7 @@ pub use alone::run_alone;
 pub use barrier::Barriers;
 pub use batch::{Ask, Batch, Followed, KeyChanges, Plan, Want, merge_wants};
 pub use session::{Resume, Session, Sink};
-pub use slot::{SlotState, fleet_slot};
+pub use slot::{SlotState, abandoned_slots, drop_slot, fleet_slot, slots_in_use};
 pub use watch::Watch;
 
 use crate::cache::{ShapeId, Tokens};
@@ -58,11 +61,7 @@ impl Settings {
         let (name, shared) = (config.name.clone(), config.redis.is_some());
         Ok(Self {
             replicas: (!standbys.is_empty()).then(|| Replicas::new(&database, &standbys)),
-            slot: if shared {
-                fleet_slot(&name, &database)
-            } else {
-                format!("{name}_{:012x}", fastrand::u64(..1 << 48))
-            },
+            slot: if shared { fleet_slot(&name, &database) } else { slot::lone_slot(&name) },
             second_delete: config.cache.second_delete,
             max_retained_wal: postgres.max_retained_wal,
             database,

@@ -5,22 +5,24 @@
 //! asks ─┬▶ heartbeat (catalog) ─▶ ▲ ▲
 //!       └────────▶ sample (WAL's end) ┘
 //! ```
+//!
+//! `read` is in `reader.rs`. One more stage, in `health.rs`, watches for a failover.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pgwire_replication::{ReplicationClient, ReplicationEvent};
 use sqlx::PgConnection;
 use tokio::sync::{Notify, mpsc};
 
-use super::backlog::{Backlog, Barrier, SecondDeletes};
-use super::slot::{SlotState, Stream};
+use super::backlog::{Backlog, Barrier};
+use super::second_deletes::SecondDeletes;
+use super::slot::Stream;
 use super::survey::Survey;
 use super::visibility::wait_until_visible;
 use super::{Ask, Feed, Sink};
 use crate::clock::{Moment, Pace};
-use crate::postgres::{self, Lsn, Problem, Replicas, Server, bounded};
+use crate::postgres::{self, Lsn, Problem, Replicas, bounded};
 
 /// Between snapshots and samples of the WAL's end, taken together. With messages and heartbeats, it keeps a session
 /// under 1,000 statements a second, whatever the rate of requests and writes.
@@ -28,96 +30,29 @@ const STATEMENT_INTERVAL: Duration = Duration::from_micros(1_200);
 /// Each message uses up a transaction id.
 const MESSAGE_INTERVAL: Duration = Duration::from_millis(20);
 const BURST: u32 = 20;
-/// How long rows are left to gather during a large transaction.
-const BULK_PAUSE: Duration = Duration::from_micros(150);
 
 /// How long a barrier that somebody waits for is given to pass by itself.
 const NUDGE_AFTER: Duration = Duration::from_millis(1);
 /// How long standbys may take over a commit before the report says so.
 const SLOW_REPLAY: Duration = Duration::from_secs(2);
-/// A barrier older than this means that starting afresh is quicker than catching up.
-const MAX_LAG: Duration = Duration::from_secs(60);
-/// A stream that sends nothing for this long, although it has been given something to send, is dead.
-const MAX_SILENCE: Duration = Duration::from_secs(15);
 
 pub struct Pipeline<'a, S> {
-    feed: &'a Feed,
-    sink: &'a S,
-    history: u64,
-    durable: bool,
-    backlog: Mutex<Backlog>,
-    news: Notify,
+    pub feed: &'a Feed,
+    pub sink: &'a S,
+    pub history: u64,
+    pub durable: bool,
+    pub backlog: Mutex<Backlog>,
+    pub news: Notify,
     pace: Pace,
 }
 
-type Ended = Result<Infallible, Problem>;
+pub type Ended = Result<Infallible, Problem>;
 
 impl<'a, S: Sink> Pipeline<'a, S> {
     pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64) -> Self {
         let backlog = Mutex::new(Backlog::new(stream.start));
         let pace = Pace::new(STATEMENT_INTERVAL, BURST);
         Self { feed, sink, history, durable: stream.durable, backlog, news: Notify::new(), pace }
-    }
-
-    async fn next_event(&self, client: &mut ReplicationClient) -> Result<ReplicationEvent, Problem> {
-        loop {
-            let is_bulk = self.backlog.lock().decoder.is_in_bulk();
-            let idle = async {
-                // Postgres sends each row by itself, and waking this thread for each would halve its speed. Only a
-                // thread that is not watching the socket is not woken, and this one is the feed's own.
-                if is_bulk {
-                    // The connection's task may have more already.
-                    tokio::task::yield_now().await;
-                    std::thread::sleep(BULK_PAUSE);
-                }
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            };
-            tokio::select! {
-                biased;
-                event = client.recv() => {
-                    let event = event.map_err(|error| Problem::from(error).in_stream())?;
-                    return event.ok_or_else(|| Problem::Stream("Postgres closed it".into()));
-                }
-                // An idle stream must still hear of second deletes that have since been done.
-                () = idle => client.update_applied_lsn(self.sink.acknowledged().into()),
-            }
-        }
-    }
-
-    /// Decodes the stream into the backlog.
-    pub async fn read(&self, stream: &mut Stream) -> Ended {
-        loop {
-            let event = self.next_event(&mut stream.replication.0).await?;
-            let backlog = &mut *self.backlog.lock();
-            let is_commit = matches!(event, ReplicationEvent::Commit { .. });
-            match event {
-                ReplicationEvent::Begin { xid, final_lsn, .. } => {
-                    backlog.decoder.begin(xid);
-                    // Replay positions are record ends, so one past the commit record's start means all of it.
-                    backlog.replay_to = backlog.replay_to.max(final_lsn.as_u64() + 1);
-                }
-                ReplicationEvent::XLogData { data, .. } => {
-                    backlog.decoder.decode(data, &mut backlog.changes)?;
-                    // A transaction is handed on at its commit, unless it is so big that it is better sent in parts.
-                    if !backlog.decoder.is_at_checkpoint() {
-                        continue;
-                    }
-                }
-                ReplicationEvent::Commit { end_lsn: reached, .. }
-                | ReplicationEvent::KeepAlive { wal_end: reached, .. } => {
-                    if is_commit {
-                        backlog.decoder.commit();
-                    }
-                    backlog.position = backlog.position.max(reached.as_u64());
-                    stream.replication.0.update_applied_lsn(self.sink.acknowledged().into());
-                }
-                ReplicationEvent::Message { .. } | ReplicationEvent::StoppedAt { .. } => {}
-            }
-            backlog.last_event = Moment::now();
-            if backlog.has_news() {
-                self.news.notify_one();
-            }
-        }
     }
 
     /// Hands the backlog on once its commits are visible, and again for the second delete.
@@ -148,7 +83,7 @@ impl<'a, S: Sink> Pipeline<'a, S> {
 
     /// A standby that is paused or far behind holds up every barrier, which the report must explain.
     async fn wait_for(&self, replicas: &Replicas, position: Lsn) -> Result<(), Problem> {
-        let mut replay = std::pin::pin!(replicas.replay(position));
+        let mut replay = std::pin::pin!(replicas.replay(self.history, position));
         if let Ok(result) = tokio::time::timeout(SLOW_REPLAY, &mut replay).await {
             return result;
         }
@@ -226,31 +161,5 @@ impl<'a, S: Sink> Pipeline<'a, S> {
             self.news.notify_one();
         }
         Ok(())
-    }
-
-    async fn check_health(&self, sql: &mut PgConnection) -> Result<(), Problem> {
-        let settings = self.feed.settings();
-        let server = Server::inspect(sql).await?;
-        server.streamable()?;
-        if server.history() != self.history {
-            return Err(Problem::Stream("the server's history has changed".into()));
-        }
-        if self.durable && !server.wal_is_capped {
-            return Err(Problem::Stream(
-                "max_slot_wal_keep_size is no longer set, so the slot must be a temporary one".into(),
-            ));
-        }
-        let retained = SlotState::read(sql, &settings.slot).await?.map_or(0, |slot| slot.retained());
-        self.feed.report(|state| state.retained_wal = Some(retained));
-        let backlog = self.backlog.lock();
-        let lag = backlog.barriers.front().map_or(Duration::ZERO, |barrier| barrier.sampled.elapsed());
-        if retained > settings.max_retained_wal {
-            Err(Problem::Behind(format!("it holds {} of WAL", bytesize::ByteSize(retained))))
-        } else if lag > MAX_LAG || lag.min(backlog.last_event.elapsed()) > MAX_SILENCE && backlog.is_waiting()
-        {
-            Err(Problem::Behind(format!("by {} s", lag.as_secs())))
-        } else {
-            Ok(())
-        }
     }
 }

@@ -98,6 +98,7 @@ impl Session {
             ended = pipeline.settle(&mut self.watcher) => ended,
             ended = pipeline.sample(&mut self.sampler, samples_in) => ended,
             ended = pipeline.heartbeat(&mut self.survey, heartbeats_in, &samples) => ended,
+            ended = pipeline.watch_for_failover() => ended,
             ended = sort => ended,
         };
         problem

@@ -11,9 +11,47 @@ use crate::postgres::{Database, Lsn, Problem, Replication, Server, bounded};
 /// Creating a slot waits for open write transactions, so it may take far longer than any other statement.
 const CREATION_LIMIT: Duration = Duration::from_secs(130);
 
+/// The name of a lone instance's temporary slot.
+pub fn lone_slot(name: &str) -> String {
+    format!("{name}_{:012x}", fastrand::u64(..1 << 48))
+}
+
 /// The name of the slot that a fleet shares. Slot names are global to a server, so it includes the database.
 pub fn fleet_slot(name: &str, database: &Database) -> String {
     format!("{name}_fleet_{:08x}", xxh3_64(database.name().as_bytes()) as u32)
+}
+
+/// The slots that instances with this name are streaming from, in a fleet or alone.
+pub async fn slots_in_use(sql: &mut PgConnection, name: &str) -> Result<Vec<String>, Problem> {
+    let query = sqlx::query_scalar(
+        "select slot_name::text from pg_replication_slots
+         where active and database = current_database()
+           and slot_name ~ ('^' || $1 || '_(fleet_[0-9a-f]{8}|[0-9a-f]{12})$')",
+    );
+    bounded(query.bind(name).fetch_all(sql)).await
+}
+
+/// The slots of fleets of any name, other than `own`, that nobody streams from, with the bytes of WAL that each keeps.
+pub async fn abandoned_slots(
+    sql: &mut PgConnection,
+    own: Option<&str>,
+) -> Result<Vec<(String, i64)>, Problem> {
+    let query = sqlx::query_as(
+        "select slot_name::text, coalesce(pg_current_wal_lsn() - restart_lsn, 0)::int8 from pg_replication_slots
+         where not active and database = current_database() and slot_name ~ '_fleet_[0-9a-f]{8}$'
+           and slot_name is distinct from $1::name
+         order by 1",
+    );
+    bounded(query.bind(own).fetch_all(sql)).await
+}
+
+/// Says whether the slot was there.
+pub async fn drop_slot(sql: &mut PgConnection, slot: &str, dry_run: bool) -> Result<bool, Problem> {
+    let query = sqlx::query(
+        "select case when not $2 then pg_drop_replication_slot(slot_name)::text end
+         from pg_replication_slots where slot_name = $1::name and database = current_database()",
+    );
+    Ok(bounded(query.bind(slot).bind(dry_run).fetch_optional(sql)).await?.is_some())
 }
 
 #[derive(Debug, FromRow)]

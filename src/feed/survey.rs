@@ -46,7 +46,7 @@ pub struct Survey {
     history: u64,
     /// The last leader's plan, whose coverage carries on where nothing has changed.
     inherited: Plan,
-    /// [`Catalog::publication_stamp`] from just before the slot was made, if this session made it.
+    /// [`Catalog::publication_stamp`] from just before the slot was made. `None` if the slot was resumed.
     stamp: Option<i64>,
     shapes: BTreeMap<ShapeId, Tracked>,
     retry_at: Moment,

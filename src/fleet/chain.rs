@@ -14,6 +14,8 @@ use super::link::Connection;
 use crate::cache::ShapeId;
 use crate::feed::{Ask, Batch, Resume, Want};
 
+/// The longest that followers go without a record, even while the WAL is stuck.
+pub const KEEPALIVE: Duration = Duration::from_millis(100);
 /// Records kept. A follower that falls further behind starts a new epoch.
 const LENGTH: usize = 4096;
 /// How long the chain outlives its last leader. Entries live no longer.
@@ -69,7 +71,11 @@ pub struct Offer {
 pub enum Message {
     Ask(Ask),
     Wants(Vec<Want>),
-    NeedFilter(ShapeId),
+    /// `held` is the build of a filter that the sender has, and that has worn out.
+    NeedFilter {
+        shape: ShapeId,
+        held: Option<u64>,
+    },
 }
 
 /// The chain as Redis has it.

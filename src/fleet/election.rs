@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use super::chain::{self, Chain};
-use super::leader::KEEPALIVE;
+use super::chain::{self, Chain, KEEPALIVE};
 use super::{CONTROL_TIMEOUT, Fleet};
 use crate::clock::Moment;
 use crate::feed::{Plan, Session, SlotState};

@@ -5,8 +5,7 @@ use std::time::Duration;
 use redis::RedisResult;
 use tokio::sync::mpsc;
 
-use super::chain::{self, Item, Message};
-use super::leader::KEEPALIVE;
+use super::chain::{self, Item, KEEPALIVE, Message};
 use super::link::Link;
 use super::source::Source;
 use super::{CONTROL_TIMEOUT, Fleet, filters};
@@ -57,8 +56,7 @@ async fn read_on(fleet: &Fleet, link: &Link, source: &Source) -> RedisResult<()>
         if own.is_some() {
             tracing::warn!("this instance has missed changes, and starts a new epoch");
         }
-        fleet.standing.lock().head = chain.head;
-        fleet.feed.resume_after_gap(source.vet(resume.plan));
+        fleet.start_epoch(chain.head, source.vet(resume.plan));
     }
     let mut id = bookmark.unwrap_or(head_id);
     loop {

@@ -11,10 +11,12 @@ use redis::{RedisError, RedisResult};
 use tokio::sync::Notify;
 
 use super::link::{Connection, Link, within};
-use crate::clock::Moment;
+use crate::clock::{Backoff, Moment};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-const FIRST_REST: Duration = Duration::from_millis(25);
+/// This many in a row close the gate.
+const SLOW_PROBES: u64 = 3;
+const REST: Backoff = Backoff::new(Duration::from_millis(25), Duration::from_secs(2));
 /// For commands that no request waits for.
 const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -89,8 +91,9 @@ impl Gate {
 
     fn failed(&self, error: &RedisError) {
         self.failures.fetch_add(1, Ordering::Relaxed);
-        // A full Redis refuses writes at once, and still serves reads.
-        if error.to_string().contains("OOM") {
+        // A full Redis refuses writes at once, and still serves reads. `error.code()` would miss it in a pipeline.
+        let refusals = error.clone().into_server_errors().unwrap_or_default();
+        if refusals.iter().any(|(_, refusal)| refusal.code() == "OOM") {
             return;
         }
         if self.trouble.lock().replace(error.to_string()).is_none() {
@@ -101,32 +104,39 @@ impl Gate {
         }
     }
 
-    /// `probe_key` is deleted, which a demoted server refuses and a full one does not.
+    /// A probe that takes over half the timeout is slow, since a miss waits for two commands. A slow probe never opens
+    /// the gate, and it takes several to close it, so that neither a hiccup nor a steady delay makes it flap.
     pub async fn probe_forever(&self, probe_key: &str) {
-        let mut rest = FIRST_REST;
+        let (mut rest, mut slow) = (REST, 0);
         loop {
-            let probe = self.link.run(BACKGROUND_TIMEOUT.max(self.timeout), |mut redis| async move {
-                let began = Moment::now();
-                redis::cmd("DEL").arg(probe_key).exec_async(&mut redis).await?;
-                Ok(began.elapsed())
-            });
-            match probe.await {
-                Ok(took) if took <= self.timeout => {
-                    self.open.store(true, Ordering::Relaxed);
-                    if self.trouble.lock().take().is_some() {
-                        tracing::info!("Redis is answering");
+            let probe = self.link.probe(probe_key, BACKGROUND_TIMEOUT.max(self.timeout)).await;
+            slow = if probe.as_ref().is_ok_and(|took| *took <= self.timeout / 2) { 0 } else { slow + 1 };
+            let is_excused = slow < SLOW_PROBES && self.open.load(Ordering::Relaxed);
+            match probe {
+                Ok(took) if slow == 0 || is_excused && took <= self.timeout => {
+                    if slow == 0 {
+                        self.reopen();
                     }
                     if tokio::time::timeout(PROBE_INTERVAL, self.closed.notified()).await.is_err() {
-                        rest = FIRST_REST;
+                        rest.reset();
                         continue;
                     }
                 }
-                Ok(took) => self.failed(&std::io::Error::other(format!("it took {took:?} to answer")).into()),
+                Ok(took) => {
+                    let why = format!("it took {took:?} to answer, which is over half of redis.timeout");
+                    self.failed(&std::io::Error::other(why).into());
+                }
                 Err(error) => self.failed(&error),
             }
             // One bad shard fails requests but not the probe, so the rest grows for as long as failures recur.
-            tokio::time::sleep(rest).await;
-            rest = (rest * 2).min(2 * PROBE_INTERVAL);
+            rest.pause().await;
+        }
+    }
+
+    fn reopen(&self) {
+        self.open.store(true, Ordering::Relaxed);
+        if self.trouble.lock().take().is_some() {
+            tracing::info!("Redis is answering");
         }
     }
 }

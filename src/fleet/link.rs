@@ -14,6 +14,7 @@ use redis::{
 };
 use tokio::sync::Mutex;
 
+use crate::clock::Moment;
 use crate::config::{self, Secret, Topology};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -108,17 +109,29 @@ impl Address {
         ))
     }
 
-    /// Asks a sentinel at random, so that one that is down or behind is got past by trying again.
+    /// Takes the first answer. The order is random, so that a sentinel that is behind is got past by trying again.
+    async fn ask_sentinels(&self, master: &str) -> RedisResult<(String, u16)> {
+        let ask = async |sentinel: ConnectionInfo| {
+            let mut sentinel = self.client(sentinel)?.get_multiplexed_async_connection().await?;
+            let mut question = redis::cmd("SENTINEL");
+            question.arg("get-master-addr-by-name").arg(master);
+            question.query_async::<Option<(String, u16)>>(&mut sentinel).await
+        };
+        let mut sentinels = self.nodes.clone();
+        fastrand::shuffle(&mut sentinels);
+        let mut failure = std::io::Error::other(format!("no sentinel knows {master}")).into();
+        for sentinel in sentinels {
+            match within(CONNECT_TIMEOUT, ask(sentinel)).await {
+                Ok(Some(found)) => return Ok(found),
+                Ok(None) => {}
+                Err(error) => failure = error,
+            }
+        }
+        Err(failure)
+    }
+
     async fn find_master(&self, master: &str, login: &ConnectionInfo) -> RedisResult<ConnectionInfo> {
-        let sentinel = self.client(self.nodes[fastrand::usize(..self.nodes.len())].clone())?;
-        let mut sentinel = sentinel.get_multiplexed_async_connection().await?;
-        let found: Option<(String, u16)> = redis::cmd("SENTINEL")
-            .arg("get-master-addr-by-name")
-            .arg(master)
-            .query_async(&mut sentinel)
-            .await?;
-        let (host, port) =
-            found.ok_or_else(|| std::io::Error::other(format!("no sentinel knows {master}")))?;
+        let (host, port) = self.ask_sentinels(master).await?;
         Ok(login.clone().set_addr(match login.addr().clone() {
             ConnectionAddr::TcpTls { insecure, tls_params, .. } => {
                 ConnectionAddr::TcpTls { host, port, insecure, tls_params }
@@ -210,6 +223,16 @@ impl Link {
             None => within(3 * CONNECT_TIMEOUT, Box::pin(self.connect())).await?,
         };
         within(limit, commands(connection)).await.inspect_err(|_| self.reset())
+    }
+
+    /// Times the deletion of `key`, which a demoted server refuses and a full one does not.
+    pub async fn probe(&self, key: &str, limit: Duration) -> RedisResult<Duration> {
+        let delete = |mut redis| async move {
+            let began = Moment::now();
+            redis::cmd("DEL").arg(key).exec_async(&mut redis).await?;
+            Ok(began.elapsed())
+        };
+        self.run(limit, delete).await
     }
 
     async fn connect(&self) -> RedisResult<Connection> {

@@ -1,7 +1,8 @@
 //! Many instances as one cache, through Redis.
 //!
-//! Whoever holds the replication slot leads, and is the only one that stays connected to Postgres. It records each batch in
-//! a chain that the others follow. The [`Store`] is the tier of entries that they all share.
+//! Whoever holds the replication slot leads, and records each batch in a chain that the others follow. They connect to
+//! Postgres only briefly, to vet a leader or to stand for election, unless they have replicas to poll. The [`Store`] is
+//! the tier of entries that they all share.
 
 mod chain;
 mod election;
@@ -10,12 +11,15 @@ mod follower;
 #[cfg(test)]
 mod fuzz;
 mod gate;
+mod inbox;
 mod keys;
 mod leader;
 mod link;
 mod lock;
 mod packed;
 mod queue;
+mod recorder;
+mod remove;
 mod source;
 mod store;
 
@@ -31,12 +35,13 @@ pub use gate::Gate;
 pub use keys::Keys;
 pub use link::{Address, Connection, within};
 pub use lock::{Attempt, Claim};
+pub use remove::remove_keys;
 pub use store::{Found, Store};
 
-use self::chain::{Head, Message};
+use self::chain::{Head, KEEPALIVE, Message};
 use self::leader::Deposed;
 use self::link::Link;
-use crate::clock::{AtomicMoment, Moment};
+use crate::clock::{AtomicMoment, Backoff, Moment};
 use crate::config;
 use crate::feed::{Ask, Feed, Plan};
 use crate::guard::Guards;
@@ -45,6 +50,8 @@ use crate::guard::Guards;
 const CONTROL_TIMEOUT: Duration = Duration::from_secs(1);
 /// How often each instance reminds the leader of the shapes that it needs.
 const WANTS_INTERVAL: Duration = Duration::from_secs(5);
+/// Before an instance that has led stands again.
+const RETURN: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(2));
 
 /// How this instance's tokens relate to those in Redis.
 #[derive(Clone, Copy)]
@@ -115,7 +122,7 @@ impl Fleet {
             control: Link::new(&address),
             bookmark: Mutex::default(),
             // A leader that is there gets a moment to make itself heard.
-            heard: AtomicMoment::new(Moment::now() - leader::KEEPALIVE),
+            heard: AtomicMoment::new(Moment::now() - KEEPALIVE),
             report: Mutex::default(),
             keys,
             feed,
@@ -128,13 +135,21 @@ impl Fleet {
     /// Follows, and leads whenever the slot falls free, until `shutdown`.
     pub async fn run(&self, mut asks: mpsc::Receiver<Ask>, shutdown: &CancellationToken) {
         let roles = async {
-            let mut dead_end = None;
+            let (mut dead_end, mut led_since, mut backoff) = (None, None, RETURN);
             loop {
+                // It follows during the pause, since another instance may do better.
+                let campaign = async {
+                    if let Some(began) = led_since {
+                        backoff.pause_after(began).await;
+                    }
+                    election::campaign(self, dead_end.take()).await
+                };
                 let (session, chain) = tokio::select! {
-                    won = election::campaign(self, dead_end.take()) => won,
+                    won = campaign => won,
                     () = follower::follow(self, &mut asks) => return,
                     () = shutdown.cancelled() => return,
                 };
+                led_since = Some(Moment::now());
                 tracing::info!("this instance leads the fleet");
                 self.report(|report| report.leading = true);
                 let ended = leader::lead(self, session, chain, &mut asks, shutdown).await;
@@ -147,7 +162,6 @@ impl Fleet {
                     Deposed::Shutdown => return,
                     ended => self.feed.failed(&ended),
                 }
-                tokio::time::sleep(leader::KEEPALIVE / 2).await;
             }
         };
         tokio::select! {
@@ -168,13 +182,13 @@ impl Fleet {
                 self.publish(&Message::Wants(wants.into_values().collect())).await;
             }
             for guard in
-                self.guards.all().iter().filter(|guard| guard.build().is_none() && !guard.is_preparing())
+                self.guards.all().iter().filter(|guard| guard.needs_filter() && !guard.is_preparing())
             {
-                if filters_said.get() == now || filters_said.claim(now, 3 * leader::KEEPALIVE) {
-                    self.publish(&Message::NeedFilter(guard.id)).await;
+                if filters_said.get() == now || filters_said.claim(now, 3 * KEEPALIVE) {
+                    self.publish(&Message::NeedFilter { shape: guard.id, held: guard.build() }).await;
                 }
             }
-            tokio::time::sleep(leader::KEEPALIVE).await;
+            tokio::time::sleep(KEEPALIVE).await;
         }
     }
 
@@ -187,9 +201,18 @@ impl Fleet {
     }
 
     async fn redis_is_writable(&self, link: &Link) -> bool {
-        let probe =
-            async |mut redis| redis::cmd("DEL").arg(self.keys.control("probe")).exec_async(&mut redis).await;
-        link.run(CONTROL_TIMEOUT, probe).await.is_ok()
+        link.probe(&self.keys.control("probe"), CONTROL_TIMEOUT).await.is_ok()
+    }
+
+    /// Takes up the chain at `head` after batches were missed.
+    ///
+    /// A request reads its epoch and the head at different times, so Redis is not believed in between. With the old
+    /// epoch and the new head, it would believe a token that a rewind has brought back. With the new epoch and the old
+    /// head, it would believe a Redis that lacks the batches that were missed.
+    fn start_epoch(&self, head: Option<Head>, plan: Plan) {
+        self.standing.lock().head = None;
+        self.feed.resume_after_gap(plan);
+        self.standing.lock().head = head;
     }
 
     fn report<T>(&self, access: impl FnOnce(&mut Report) -> T) -> T {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::Fleet;
-use super::leader::KEEPALIVE;
+use super::chain::KEEPALIVE;
 use crate::feed::Plan;
 use crate::postgres::Server;
 
@@ -55,6 +55,6 @@ impl Source {
 }
 
 async fn own_history(fleet: &Fleet) -> Option<u64> {
-    let server = Server::inspect(&mut fleet.feed.settings().database.connect().await.ok()?).await.ok()?;
+    let server = Server::at(&fleet.feed.settings().database).await.ok()?;
     server.streamable().ok().map(|()| server.history())
 }

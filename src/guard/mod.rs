@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 
 pub use filter::Filter;
 
+use self::scan::{Scan, ScanError};
 use crate::cache::{ShapeId, Tag};
 use crate::clock::Moment;
 use crate::config::Shape;
@@ -23,6 +24,7 @@ use crate::postgres::KeyType;
 /// Keys that may arrive while a filter is being built or loaded. With more, it is tried again later.
 const MAX_BACKLOG: usize = 4_000_000;
 const RETRY: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(500);
 
 /// The guard of one shape, for one stretch of coverage.
 pub struct Guard {
@@ -53,6 +55,23 @@ pub struct Preparation {
 }
 
 impl Preparation {
+    /// False once keys have been lost or the guard replaced, when the work is of no use.
+    fn is_current(&self) -> bool {
+        self.guard.state.read().backlog.as_ref().is_some_and(|(_, name)| *name == self.name)
+    }
+
+    /// Waits for a heartbeat that begins now, for as long as the work is current.
+    async fn outlasts_a_heartbeat(&self, feed: &Feed) -> bool {
+        let now = Moment::now();
+        drop(feed.barriers.ask(true, vec![]));
+        while self.is_current() {
+            if feed.barriers.wait_for_heartbeat(now, POLL).await {
+                return self.is_current();
+            }
+        }
+        false
+    }
+
     /// Puts the filter from the scan named `build` in use, unless keys have been lost since the work began.
     pub fn install(self, mut filter: Filter, build: u64) {
         let state = &mut *self.guard.state.write();
@@ -97,6 +116,12 @@ impl Guard {
             && self.lacks(key)
     }
 
+    /// Whether no row had the key up to `moment`, not even one that came with a schema change, as by ATTACH PARTITION.
+    /// Such a change retires the guard, which then lacks nothing.
+    pub async fn never_had(&self, feed: &Feed, key: Tag, moment: Moment) -> bool {
+        self.lacks(key) && feed.barriers.wait_for_heartbeat(moment, RETRY).await && self.lacks(key)
+    }
+
     fn lacks(&self, key: Tag) -> bool {
         self.state.read().filter.as_ref().is_some_and(|(filter, _)| filter.lacks(key))
     }
@@ -108,6 +133,10 @@ impl Guard {
 
     pub fn export(&self) -> Option<(Vec<u8>, u64)> {
         self.state.read().filter.as_ref().map(|(filter, build)| (filter.encode(), *build))
+    }
+
+    pub fn needs_filter(&self) -> bool {
+        self.state.read().filter.as_ref().is_none_or(|(filter, _)| filter.is_worn())
     }
 
     pub fn is_preparing(&self) -> bool {
@@ -133,15 +162,23 @@ impl Guard {
         due.filter(|_| state.retry_at <= Moment::now())
     }
 
-    async fn rebuild(self: &Arc<Self>, feed: &Feed, at_least: u64) {
-        let Some(preparation) = self.prepare() else { return };
-        match scan::scan(feed.settings(), self, at_least).await {
+    /// Returns how long it kept Postgres busy.
+    async fn rebuild(self: &Arc<Self>, feed: &Feed, at_least: u64) -> Duration {
+        let Some(preparation) = self.prepare() else { return Duration::ZERO };
+        // Without a feed the filter could not be used.
+        if !preparation.outlasts_a_heartbeat(feed).await {
+            return Duration::ZERO;
+        }
+        let mut scan = Scan::new(&preparation);
+        let (result, busy) = (scan.run(feed.settings(), at_least).await, scan.busy());
+        match result {
             // The heartbeat brings in the keys of rows that moved during the scan, and shows up a rewrite of the table.
             Ok(filter) => {
-                if let Ok(Ok(())) = tokio::time::timeout(RETRY, feed.barriers.ask(true, vec![])).await {
+                if preparation.outlasts_a_heartbeat(feed).await {
                     preparation.install(filter, fastrand::u64(..));
                 }
             }
+            Err(ScanError::Outdated) => {}
             Err(error) => {
                 drop(preparation);
                 let (state, trouble) = (&mut *self.state.write(), Some(error.to_string()));
@@ -151,6 +188,7 @@ impl Guard {
                 (state.trouble, state.retry_at) = (trouble, Moment::now() + RETRY);
             }
         }
+        busy
     }
 
     pub fn status(&self) -> GuardStatus {
@@ -186,16 +224,16 @@ impl Guards {
     /// runs this.
     pub async fn build_forever(&self, feed: &Feed, built: impl Fn(&Arc<Guard>)) {
         loop {
-            let began = Moment::now();
+            let mut busy = Duration::ZERO;
             for guard in self.all() {
                 if let Some(at_least) = guard.scan_due() {
-                    guard.rebuild(feed, at_least).await;
+                    busy += guard.rebuild(feed, at_least).await;
                     built(&guard);
                 }
             }
             // However often filters are lost, Postgres spends only a small share of its time on scans.
-            tokio::time::sleep(began.elapsed() * 2).await;
-            let _ = tokio::time::timeout(Duration::from_millis(500), self.changed.notified()).await;
+            tokio::time::sleep(busy * 2).await;
+            let _ = tokio::time::timeout(POLL, self.changed.notified()).await;
         }
     }
 }

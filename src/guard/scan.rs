@@ -3,12 +3,15 @@
 //! Page ranges need no index and read the table in order. A row that moves while the scan runs may be missed, but
 //! moving it takes a write, and the feed reports the key of every row written.
 
-use sqlx::postgres::PgRow;
-use sqlx::{AssertSqlSafe, PgConnection, Row};
+use std::time::Duration;
 
-use super::{Filter, Guard};
+use sqlx::postgres::{PgArguments, PgRow};
+use sqlx::query::Query;
+use sqlx::{AssertSqlSafe, PgConnection, Postgres, Row};
+
+use super::{Filter, Preparation};
 use crate::cache::ShapeId;
-use crate::clock::Moment;
+use crate::clock::{Backoff, Moment};
 use crate::config::quote_identifier;
 use crate::feed::Settings;
 use crate::postgres::{Catalog, KeyType, Problem, Server, bounded};
@@ -17,6 +20,9 @@ use crate::postgres::{Catalog, KeyType, Problem, Server, bounded};
 const PAGES: i64 = 256;
 /// Pages read to estimate the number of rows.
 const SAMPLE: f64 = 2_000.0;
+const RETRY: Backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
+/// How long one statement is tried for. Other guards wait meanwhile.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum ScanError {
@@ -28,64 +34,109 @@ pub enum ScanError {
     Hidden(String, String, String),
     #[error("the filter could not be built: {0}")]
     Filter(String),
+    #[error("the guard was replaced, or lost keys, during the scan")]
+    Outdated,
 }
 
-/// `at_least` is the number of keys that an earlier scan found.
-pub async fn scan(settings: &Settings, guard: &Guard, at_least: u64) -> Result<Filter, ScanError> {
-    let mut sql = settings.database.connect().await?;
-    let server = Server::inspect(&mut sql).await?;
-    let catalog = Catalog::new(server.version, &settings.name);
-    let table = catalog.tables(&mut sql, &[&guard.shape.table]).await?.remove(0);
-    let leaves: Vec<i64> = table.leaves().map(|leaf| leaf.oid.into()).collect();
-    read_keys(&mut sql, guard, &leaves, at_least).await.map_err(|error| match error {
-        ScanError::Postgres(Problem::Refused { code, message }) if code == Problem::NO_PRIVILEGE => {
-            ScanError::Hidden(message, guard.shape.table.to_string(), server.role)
-        }
-        other => other,
-    })
+pub struct Scan<'a> {
+    preparation: &'a Preparation,
+    began: Moment,
+    /// The time spent waiting to try a statement again.
+    paused: Duration,
 }
 
-async fn read_keys(
-    sql: &mut PgConnection,
-    guard: &Guard,
-    leaves: &[i64],
-    at_least: u64,
-) -> Result<Filter, ScanError> {
-    let table = &guard.shape.table;
-    let sizes = sqlx::query_scalar(
-        "select coalesce(pg_relation_size(leaf::oid), 0) / current_setting('block_size')::int8 from unnest($1::int8[]) leaf",
-    );
-    let pages: Vec<i64> = bounded(sizes.bind(leaves).fetch_all(&mut *sql)).await?;
-    let (longest, total) = (pages.iter().copied().max().unwrap_or(0), pages.iter().sum::<i64>());
-    let share = (SAMPLE / total.max(1) as f64).min(1.0);
-    let count = format!("select count(*) from {table} tablesample system ({})", share * 100.0);
-    let sampled: i64 = bounded(sqlx::query_scalar(AssertSqlSafe(count)).fetch_one(&mut *sql)).await?;
-    let expected = at_least.max((sampled as f64 / share) as u64);
-    let mut filter = Filter::new(expected, guard.odds).map_err(|cause| ScanError::Filter(cause.into()))?;
-
-    bounded(sqlx::raw_sql("set enable_seqscan = off").execute(&mut *sql)).await?;
-    let columns =
-        guard.shape.columns.iter().map(|column| format!("array_agg({}::text)", quote_identifier(column)));
-    let columns = columns.collect::<Vec<_>>().join(", ");
-    let chunk = format!("select {columns} from {table} where ctid >= $1::tid and ctid < $2::tid");
-    let mut first = 0;
-    while first < longest {
-        // A range applies to every partition that is long enough to have it.
-        let step = (PAGES / pages.iter().filter(|&&length| length > first).count() as i64).max(1);
-        let query = sqlx::query(AssertSqlSafe(chunk.as_str()));
-        let query = query.bind(format!("({first},0)")).bind(format!("({},0)", first + step));
-        let began = Moment::now();
-        let row = bounded(query.fetch_one(&mut *sql)).await?;
-        // Postgres rests for as long as it worked.
-        let rested = Moment::now() + began.elapsed();
-        let (id, types) = (guard.id, guard.types.clone());
-        let hashing = tokio::task::spawn_blocking(move || insert_all(filter, id, &types, &row));
-        filter =
-            hashing.await.map_err(|cause| ScanError::Filter(cause.to_string()))?.map_err(Problem::from)?;
-        rested.reached().await;
-        first += step;
+impl<'a> Scan<'a> {
+    pub fn new(preparation: &'a Preparation) -> Self {
+        Self { preparation, began: Moment::now(), paused: Duration::ZERO }
     }
-    Ok(filter)
+
+    pub fn busy(&self) -> Duration {
+        self.began.elapsed().saturating_sub(self.paused)
+    }
+
+    /// `at_least` is the number of keys that an earlier scan found.
+    pub async fn run(&mut self, settings: &Settings, at_least: u64) -> Result<Filter, ScanError> {
+        let name = &self.preparation.guard.shape.table;
+        let mut sql = settings.database.connect().await?;
+        let server = Server::inspect(&mut sql).await?;
+        let catalog = Catalog::new(server.version, &settings.name);
+        let table = catalog.tables(&mut sql, &[name]).await?.remove(0);
+        let leaves: Vec<i64> = table.leaves().map(|leaf| leaf.oid.into()).collect();
+        self.read_keys(&mut sql, &leaves, at_least).await.map_err(|error| match error {
+            ScanError::Postgres(Problem::Refused { code, message }) if code == Problem::NO_PRIVILEGE => {
+                ScanError::Hidden(message, name.to_string(), server.role)
+            }
+            other => other,
+        })
+    }
+
+    async fn read_keys(
+        &mut self,
+        sql: &mut PgConnection,
+        leaves: &[i64],
+        at_least: u64,
+    ) -> Result<Filter, ScanError> {
+        let guard = &self.preparation.guard;
+        let table = &guard.shape.table;
+        let sizes = "select array(select coalesce(pg_relation_size(leaf::oid), 0) / current_setting('block_size')::int8
+                                  from unnest($1::int8[]) leaf)";
+        let (sizes, _) = self.fetch(sql, || sqlx::query(sizes).bind(leaves)).await?;
+        let pages: Vec<i64> = sizes.try_get(0).map_err(Problem::from)?;
+        let (longest, total) = (pages.iter().copied().max().unwrap_or(0), pages.iter().sum::<i64>());
+        let share = (SAMPLE / total.max(1) as f64).min(1.0);
+        let count = format!("select count(*) from {table} tablesample system ({})", share * 100.0);
+        let (count, _) = self.fetch(sql, || sqlx::query(AssertSqlSafe(count.as_str()))).await?;
+        let sampled: i64 = count.try_get(0).map_err(Problem::from)?;
+        let expected = at_least.max((sampled as f64 / share) as u64);
+        let mut filter =
+            Filter::new(expected, guard.odds).map_err(|cause| ScanError::Filter(cause.into()))?;
+
+        bounded(sqlx::raw_sql("set enable_seqscan = off").execute(&mut *sql)).await?;
+        let columns =
+            guard.shape.columns.iter().map(|column| format!("array_agg({}::text)", quote_identifier(column)));
+        let columns = columns.collect::<Vec<_>>().join(", ");
+        let chunk = format!("select {columns} from {table} where ctid >= $1::tid and ctid < $2::tid");
+        let mut first = 0;
+        while first < longest {
+            // A range applies to every partition that is long enough to have it.
+            let step = (PAGES / pages.iter().filter(|&&length| length > first).count() as i64).max(1);
+            let (from, to) = (format!("({first},0)"), format!("({},0)", first + step));
+            let (row, took) =
+                self.fetch(sql, || sqlx::query(AssertSqlSafe(chunk.as_str())).bind(&from).bind(&to)).await?;
+            // Postgres rests for as long as it worked.
+            let rested = Moment::now() + took;
+            let (id, types) = (guard.id, guard.types.clone());
+            let hashing = tokio::task::spawn_blocking(move || insert_all(filter, id, &types, &row));
+            filter = hashing
+                .await
+                .map_err(|cause| ScanError::Filter(cause.to_string()))?
+                .map_err(Problem::from)?;
+            rested.reached().await;
+            first += step;
+        }
+        Ok(filter)
+    }
+
+    /// Returns a statement's row and how long it took. A lock or a slow moment does not cost all that has been read.
+    async fn fetch<'q>(
+        &mut self,
+        sql: &mut PgConnection,
+        query: impl Fn() -> Query<'q, Postgres, PgArguments>,
+    ) -> Result<(PgRow, Duration), ScanError> {
+        let (deadline, mut retry) = (Moment::now() + PATIENCE, RETRY);
+        while self.preparation.is_current() {
+            let began = Moment::now();
+            let result = bounded(query().fetch_one(&mut *sql)).await;
+            let (ended, took) = (Moment::now(), began.elapsed());
+            let code = result.as_ref().err().and_then(Problem::code);
+            if !matches!(code, Some(Problem::LOCK_TIMEOUT | Problem::CANCELLED)) || ended > deadline {
+                return Ok((result?, took));
+            }
+            tokio::join!(retry.pause(), (ended + took).reached());
+            self.paused += ended.elapsed();
+        }
+        Err(ScanError::Outdated)
+    }
 }
 
 fn insert_all(mut filter: Filter, shape: ShapeId, types: &[KeyType], row: &PgRow) -> sqlx::Result<Filter> {

@@ -16,11 +16,15 @@ pub const APPLICATION_NAME: &str = "seawall";
 const PATIENCE: Duration = Duration::from_secs(5);
 
 /// Settings that a role's or database's defaults must not change for seawall's own statements.
-const SESSION: [(&str, &str); 9] = [
+const SESSION: [(&str, &str); 12] = [
     // Whoever waits for a lock makes the application queue behind it.
     ("lock_timeout", "100ms"),
     ("statement_timeout", "4s"),
     ("idle_session_timeout", "0"),
+    // The sessions of an instance whose machine has vanished would otherwise stay for two hours.
+    ("tcp_keepalives_idle", "30"),
+    ("tcp_keepalives_interval", "10"),
+    ("tcp_keepalives_count", "3"),
     // A barrier's message must be flushed at once, and must not wait for a standby.
     ("synchronous_commit", "local"),
     ("default_transaction_read_only", "off"),
@@ -36,6 +40,22 @@ const SESSION: [(&str, &str); 9] = [
 /// long a frozen process keeps the slot.
 const STREAM_SESSION: &str = "-c DateStyle=ISO -c statement_timeout=0 -c idle_session_timeout=0 \
                               -c lock_timeout=60s -c wal_sender_timeout=10s";
+
+/// What sqlx reads in a URL's query, apart from `options[NAME]`.
+const PARAMETERS: &str = "sslmode ssl-mode sslrootcert ssl-root-cert ssl-ca sslcert ssl-cert sslkey ssl-key host hostaddr \
+                          port dbname user password application_name options statement-cache-capacity";
+
+/// Stands in for sqlx's own warning, which is silenced because it shows the value.
+fn warn_of_unknown_parameters(url: &str) {
+    let Ok(url) = url::Url::parse(url) else { return };
+    let is_known =
+        |name: &str| name.starts_with("options[") || PARAMETERS.split(' ').any(|known| known == name);
+    for (name, value) in url.query_pairs().filter(|(name, _)| !is_known(name)) {
+        // A name with no value may be the rest of a password that has an `&` in it.
+        let name = if value.is_empty() { "with no value" } else { &name };
+        tracing::warn!("a Postgres URL has an unknown parameter, which is ignored: {name}");
+    }
+}
 
 /// Runs a step that talks to Postgres, giving up if the server or the network has frozen.
 pub async fn bounded<T, E: Into<Problem>>(step: impl Future<Output = Result<T, E>>) -> Result<T, Problem> {
@@ -59,6 +79,7 @@ pub struct Database {
 impl Database {
     pub fn new(url: &str) -> Result<Self, Problem> {
         let options: PgConnectOptions = url.parse().map_err(|e| Problem::BadUrl(format!("{e}")))?;
+        warn_of_unknown_parameters(url);
         let mut database =
             Self { options: options.application_name(APPLICATION_NAME).disable_statement_logging() };
         let mode = match database.options.get_ssl_mode() {
@@ -85,9 +106,9 @@ impl Database {
         bounded(self.options.clone().options(SESSION).connect()).await
     }
 
-    /// One such connection, opened when it is needed and again after it breaks.
-    pub fn on_demand(&self) -> PgPool {
-        let pool = PgPoolOptions::new().max_connections(1).test_before_acquire(false);
+    /// One such connection, opened when it is needed and again after it breaks or has had its `lifetime`.
+    pub fn on_demand(&self, lifetime: Option<Duration>) -> PgPool {
+        let pool = PgPoolOptions::new().max_connections(1).test_before_acquire(false).max_lifetime(lifetime);
         pool.acquire_timeout(Duration::from_secs(1)).connect_lazy_with(self.options.clone().options(SESSION))
     }
 

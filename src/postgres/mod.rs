@@ -9,6 +9,8 @@ mod replicas;
 mod schema;
 mod server;
 
+use std::time::Duration;
+
 use sqlx::PgExecutor;
 
 pub use catalog::{Catalog, Column, Relation, Table};
@@ -19,6 +21,9 @@ pub use publication::Publication;
 pub use replicas::Replicas;
 pub use schema::{Outline, Reference, Schema};
 pub use server::Server;
+
+/// How often a new connection is made to see whether the primary's address has moved.
+pub const FAILOVER_CHECK: Duration = Duration::from_secs(2);
 
 /// A position in the write-ahead log.
 pub type Lsn = u64;

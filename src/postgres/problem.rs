@@ -87,6 +87,11 @@ pub enum Problem {
     Locked(String),
     #[error("postgres.replicas[{0}]: {1}")]
     Replica(usize, Box<Problem>),
+    #[error(
+        "postgres.replicas[{0}] has been promoted, and postgres.url leads to another server. \
+         Point postgres.url at the new primary, or take that standby off the list"
+    )]
+    Promoted(usize),
     #[error("a standby in postgres.replicas is paused or far behind; pg_stat_replication shows which")]
     ReplicaBehind,
     #[error("waiting for a transaction that was already open to end; pg_stat_activity shows which")]
@@ -114,6 +119,8 @@ impl Problem {
     pub const DUPLICATE: &str = "42710";
     pub const IN_USE: &str = "55006";
     pub const LOCK_TIMEOUT: &str = "55P03";
+    /// By `statement_timeout` or an operator.
+    pub const CANCELLED: &str = "57014";
 
     /// The SQLSTATE, if Postgres refused a statement.
     pub fn code(&self) -> Option<&str> {

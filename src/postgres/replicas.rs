@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use sqlx::PgPool;
+use sqlx::{AssertSqlSafe, PgPool};
 use tokio::sync::Mutex;
 
-use super::{Database, Lsn, Problem, bounded};
+use super::server::{HISTORY, hash_history};
+use super::{Database, FAILOVER_CHECK, Lsn, Problem, bounded};
 use crate::clock::{AtomicMoment, Moment, Pace};
 
 const POLL: Duration = Duration::from_millis(4);
@@ -26,8 +27,9 @@ pub struct Replicas {
 impl Replicas {
     pub fn new(primary: &Database, standbys: &[Database]) -> Self {
         Self {
-            primary: primary.on_demand(),
-            standbys: standbys.iter().map(Database::on_demand).collect(),
+            // A connection that was kept could stay on an old primary, whose WAL any standby has long passed.
+            primary: primary.on_demand(Some(FAILOVER_CHECK)),
+            standbys: standbys.iter().map(|standby| standby.on_demand(None)).collect(),
             replayed: AtomicMoment::default(),
             resting_until: AtomicMoment::default(),
             sampling: Mutex::new(Pace::new(POLL, 0)),
@@ -35,8 +37,8 @@ impl Replicas {
     }
 
     /// Waits until every standby has replayed the WAL up to `position`.
-    pub async fn replay(&self, position: Lsn) -> Result<(), Problem> {
-        while self.slowest().await? < position {
+    pub async fn replay(&self, history: u64, position: Lsn) -> Result<(), Problem> {
+        while self.slowest(history).await? < position {
             tokio::time::sleep(POLL).await;
         }
         Ok(())
@@ -66,29 +68,39 @@ impl Replicas {
 
     async fn sample(&self) -> Result<(), Problem> {
         let began = Moment::now();
-        let mut target = super::insert_position(&self.primary).await?;
-        if let Ok(result) = tokio::time::timeout(ASYNCHRONOUS_FLUSH, self.replay(target)).await {
+        let (mut target, history) =
+            position_and_history(&self.primary, "pg_current_wal_insert_lsn()").await?;
+        let history = history.ok_or(Problem::Standby)?;
+        if let Ok(result) = tokio::time::timeout(ASYNCHRONOUS_FLUSH, self.replay(history, target)).await {
             result?;
         } else {
             // WAL that is still unflushed holds no commit, and may never be sent.
             target = target.min(super::flush_position(&self.primary).await?);
-            self.replay(target).await?;
+            self.replay(history, target).await?;
         }
         self.replayed.advance(began);
         Ok(())
     }
 
-    async fn slowest(&self) -> Result<Lsn, Problem> {
+    /// How far all standbys have replayed the WAL of the primary that has this history.
+    pub async fn slowest(&self, history: u64) -> Result<Lsn, Problem> {
         let mut slowest = Lsn::MAX;
         for (index, standby) in self.standbys.iter().enumerate() {
-            // A promoted standby is the primary now, and has everything.
-            let query = sqlx::query_scalar::<_, i64>(
-                "select (pg_last_wal_replay_lsn() - '0/0')::int8 where pg_is_in_recovery()",
-            );
-            let replayed = bounded(query.fetch_optional(standby)).await;
-            let replayed = replayed.map_err(|cause| Problem::Replica(index, Box::new(cause)))?;
-            slowest = slowest.min(replayed.map_or(Lsn::MAX, |position| position as Lsn));
+            let found = position_and_history(standby, "pg_last_wal_replay_lsn()").await;
+            match found.map_err(|cause| Problem::Replica(index, Box::new(cause)))? {
+                (replayed, None) => slowest = slowest.min(replayed),
+                // It has become that primary, and so has everything.
+                (_, Some(own)) if own == history => {}
+                (_, Some(_)) => return Err(Problem::Promoted(index)),
+            }
         }
         Ok(slowest)
     }
+}
+
+/// A standby has no history.
+async fn position_and_history(server: &PgPool, position: &str) -> Result<(Lsn, Option<u64>), Problem> {
+    let query = AssertSqlSafe(format!("select coalesce({position} - '0/0', 0)::int8, {HISTORY}"));
+    let (position, history): (i64, Option<String>) = bounded(sqlx::query_as(query).fetch_one(server)).await?;
+    Ok((position as Lsn, history.map(|history| hash_history(Some(&history)))))
 }

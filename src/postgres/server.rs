@@ -1,10 +1,23 @@
 //! The server's identity, and the settings that decide whether seawall may stream from it.
 
-use sqlx::{FromRow, PgConnection};
+use sqlx::{AssertSqlSafe, Connection, FromRow, PgConnection};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::connect::APPLICATION_NAME;
-use super::{Problem, bounded};
+use super::{Database, Problem, bounded};
+
+/// The system id, database, timeline and time of the last statistics reset, which a crash changes.
+/// Positions in the WAL can be compared only within one history. A standby has none.
+pub const HISTORY: &str = "case when not pg_is_in_recovery() then concat_ws(' ',
+    (select system_identifier from pg_control_system()),
+    (select oid from pg_database where datname = current_database()),
+    left(pg_walfile_name(pg_current_wal_lsn()), 8),
+    (select extract(epoch from stats_reset) from pg_stat_archiver)) end";
+
+/// What stands for a value of [`HISTORY`] in a plan.
+pub fn hash_history(history: Option<&str>) -> u64 {
+    xxh3_64(history.unwrap_or_default().as_bytes())
+}
 
 #[derive(Clone, Debug, FromRow)]
 pub struct Server {
@@ -13,8 +26,6 @@ pub struct Server {
     pub role: String,
     /// Whether `max_slot_wal_keep_size` is set, without which a durable slot could fill the disk.
     pub wal_is_capped: bool,
-    /// The system id, database, timeline and time of the last statistics reset, which a crash changes.
-    /// Positions in the WAL can be compared only within one history. A standby has none.
     history: Option<String>,
     wal_level: String,
     synchronous_standbys: String,
@@ -26,27 +37,32 @@ pub struct Server {
 
 impl Server {
     pub async fn inspect(connection: &mut PgConnection) -> Result<Self, Problem> {
-        let query = sqlx::query_as(
+        let query = sqlx::query_as(AssertSqlSafe(format!(
             "select current_setting('server_version_num')::int as version,
                     quote_ident(current_user) as role,
                     current_setting('max_slot_wal_keep_size') <> '-1' as wal_is_capped,
-                    case when not pg_is_in_recovery() then concat_ws(' ',
-                        (select system_identifier from pg_control_system()),
-                        (select oid from pg_database where datname = current_database()),
-                        left(pg_walfile_name(pg_current_wal_lsn()), 8),
-                        (select extract(epoch from stats_reset) from pg_stat_archiver)) end as history,
+                    {HISTORY} as history,
                     current_setting('wal_level') as wal_level,
                     current_setting('synchronous_standby_names') as synchronous_standbys,
                     current_setting('max_wal_senders')::int8 as max_senders,
                     (select count(*) from pg_stat_get_wal_senders()) as senders,
                     current_setting('max_replication_slots')::int8 as max_slots,
-                    (select count(*) from pg_replication_slots) as slots",
-        );
+                    (select count(*) from pg_replication_slots) as slots"
+        )));
         bounded(query.fetch_one(connection)).await
     }
 
+    /// Whichever server the address leads to now.
+    pub async fn at(database: &Database) -> Result<Self, Problem> {
+        let mut connection = database.connect().await?;
+        let server = Self::inspect(&mut connection).await;
+        // Postgres may log a connection that ends without a goodbye.
+        let _ = bounded(connection.close()).await;
+        server
+    }
+
     pub fn history(&self) -> u64 {
-        xxh3_64(self.history.as_deref().unwrap_or_default().as_bytes())
+        hash_history(self.history.as_deref())
     }
 
     /// Whether streaming is possible and harmless. Settings can change, so heartbeats ask again.

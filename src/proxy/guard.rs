@@ -28,14 +28,15 @@ pub enum Verdict {
 impl Proxy {
     pub(super) async fn guard(&self, visit: &Visit) -> Verdict {
         let Some((guard, key)) = self.missing_key(visit) else { return Verdict::Pass };
-        if !self.confirms_missing(visit, &guard, key, visit.began).await {
+        let Some((feed, (route, state))) = self.core.feed.as_ref().zip(self.route(visit)) else {
             return Verdict::Pass;
-        }
-        match self.route(visit) {
-            Some((_, state)) if state.guard_checked.claim(visit.began, CHECK_INTERVAL) => {
-                Verdict::Check(guard, key)
-            }
-            _ => Verdict::Missing,
+        };
+        if !guard.confirms_missing(feed, key, visit.began, route.policy.max_staleness).await {
+            Verdict::Pass
+        } else if state.guard_checked.claim(visit.began, CHECK_INTERVAL) {
+            Verdict::Check(guard, key)
+        } else {
+            Verdict::Missing
         }
     }
 
@@ -45,11 +46,6 @@ impl Proxy {
         let key =
             guard.missing(&self.router.values(visit.route?, route.guard.as_ref()?, &visit.request)?)?;
         Some((guard, key))
-    }
-
-    async fn confirms_missing(&self, visit: &Visit, guard: &Guard, key: Tag, moment: Moment) -> bool {
-        let Some((feed, (route, _))) = self.core.feed.as_ref().zip(self.route(visit)) else { return false };
-        guard.confirms_missing(feed, key, moment, route.policy.max_staleness).await
     }
 
     pub(super) fn refusal(&self, visit: &Visit) -> Reply {
@@ -74,13 +70,11 @@ impl Proxy {
     }
 
     /// Switches the route's guard off for good if the origin has a resource for a key that no row has.
-    pub(super) async fn check_guard(&self, visit: &Visit, verdict: Verdict, reply: &Reply) {
+    pub(super) fn check_guard(&self, visit: &Visit, verdict: Verdict, reply: &Reply) {
         let (Verdict::Check(guard, key), Some((route, state))) = (verdict, self.route(visit)) else { return };
         let status = reply.response.status();
-        let found =
-            status.as_u16() < 400 && status != route.guard_response.status && reply.reason != Reason::Backup;
-        // The row may have been inserted since the verdict.
-        if !found || !self.confirms_missing(visit, &guard, key, Moment::now()).await {
+        // An origin may redirect before it looks at any row, and a stored copy may be from before the row went.
+        if !status.is_success() || status == route.guard_response.status || reply.reason.is_hit() {
             return;
         }
         let why = format!(
@@ -90,9 +84,15 @@ impl Proxy {
             visit.request.uri.path(),
             guard.shape,
         );
-        if state.misread.set(why.clone()).is_ok() {
-            tracing::error!(route = route.path.as_str(), "{why}");
-            self.core.purge_soon(vec![state.tag]);
-        }
+        let (core, state, path) = (self.core.clone(), state.clone(), route.path.as_str().to_owned());
+        let answered = Moment::now();
+        // The row may have come since the verdict. Finding out takes a heartbeat, which the client need not wait for.
+        tokio::spawn(async move {
+            let Some(feed) = &core.feed else { return };
+            if guard.never_had(feed, key, answered).await && state.misread.set(why.clone()).is_ok() {
+                tracing::error!(route = path, "{why}");
+                core.purge_soon(vec![state.tag]);
+            }
+        });
     }
 }

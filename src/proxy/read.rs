@@ -48,7 +48,7 @@ impl Proxy {
         }
         // Boxed, so that strict hits and refusals do not pay for its size.
         let reply = Box::pin(self.miss(visit, fill)).await;
-        self.check_guard(visit, verdict, &reply).await;
+        self.check_guard(visit, verdict, &reply);
         reply
     }
 

@@ -62,7 +62,7 @@ impl Proxy {
             self.keep(&fill, &entry);
         }
         if let Some((guard, key)) = missing {
-            self.check_guard(visit, Verdict::Check(guard, key), &reply).await;
+            self.check_guard(visit, Verdict::Check(guard, key), &reply);
         }
         reply
     }

@@ -3,7 +3,9 @@
 use seawall::demo::{LocalPostgres, LocalRedis};
 use sqlx::{Connection, PgConnection};
 
-use crate::harness::{Database, Fleet, ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, base_config, merge, until};
+use crate::harness::{
+    Database, Fleet, ITEM_ROUTE, ITEMS, Origin, Relay, Seawall, Stack, base_config, merge, until,
+};
 
 const GUARDED: &str =
     "[[route]]\npath = '/items/{id}'\ndepends_on = ['items.id = {id}']\nguard = 'items.id = {id}'\n";
@@ -169,8 +171,71 @@ async fn a_listed_replica_that_is_paused_down_or_promoted_fails_no_request() {
     standby.server.restart().await.unwrap();
     sea.live().await;
     standby.server.promote().await.unwrap();
+    sea.degraded("postgres.replicas[0] has been promoted").await;
     a_write_shows("promoted").await;
+}
+
+#[tokio::test]
+async fn an_old_primary_that_is_left_running_is_left_behind() {
+    let old = Database::start(&[], ITEMS).await;
+    let new = Database { server: old.server.standby(&[]).await.unwrap() };
+    let address = Relay::to(old.server.port()).await;
+    let config =
+        format!("postgres.url = 'postgres://postgres@127.0.0.1:{}/postgres'\n{GUARDED}", address.port);
+    let sea = Stack::on(new, &[], &config).await;
+    sea.warm(&["/items/1"]).await;
+    sea.db.server.promote().await.unwrap();
+    address.retarget(sea.db.server.port());
+    sea.db.run("update items set name = 'new' where id = 1; insert into items values (101, 'added')").await;
+    until("the change shows", async || sea.get("/items/1").await.text() == "new").await;
     sea.live().await;
+    assert_eq!(sea.get("/items/101").await.text(), "added");
+}
+
+#[tokio::test]
+async fn a_listed_replica_that_becomes_the_primary_is_followed_once_the_address_moves() {
+    let (server, old) = (LocalRedis::start(&[]).await.unwrap(), Database::start(&[], ITEMS).await);
+    let new = Database { server: old.server.standby(&[]).await.unwrap() };
+    let address = Relay::to(old.server.port()).await;
+    let config = format!(
+        "postgres.url = 'postgres://postgres@127.0.0.1:{}/postgres'\npostgres.replicas = ['{}']
+         redis.url = '{}'\nredis.timeout = '5s'\ndefaults.max_staleness = '1s'\n{ITEM_ROUTE}",
+        address.port,
+        new.url(),
+        server.url()
+    );
+    let sea = Stack::on(new, &[], &config).await;
+    sea.db.server.promote().await.unwrap();
+    sea.degraded("has been promoted").await;
+
+    // Each session now fails as soon as it has opened, and the pauses between them grow.
+    let sessions = || sea.log().matches("following the WAL").count();
+    let (began, before) = (std::time::Instant::now(), sessions());
+    until("it has tried again and again", async || sessions() >= before + 7).await;
+    assert!(began.elapsed().as_secs() >= 3, "{:?}", began.elapsed());
+
+    address.retarget(sea.db.server.port());
+    sea.live().await;
+    sea.warm(&["/items/1"]).await;
+    sea.write("update items set name = 'new' where id = 1").await;
+    assert_eq!(sea.get("/items/1").await.text(), "new");
+}
+
+#[tokio::test]
+async fn postgres_probes_idle_sessions() {
+    let db = Database::start(&[], "").await;
+    let mut sql = seawall::postgres::Database::new(&db.url()).unwrap().connect().await.unwrap();
+    let idle: String = sqlx::query_scalar("show tcp_keepalives_idle").fetch_one(&mut sql).await.unwrap();
+    assert_eq!(idle, "30");
+}
+
+#[tokio::test]
+async fn an_unknown_parameter_of_the_url_is_logged_by_name_only() {
+    let db = Database::start(&[], ITEMS).await;
+    let config =
+        format!("postgres.url = '{}?sslmode=disable&pasword=hunter2&hunter3'\n{ITEM_ROUTE}", db.url());
+    let log = Stack::on(db, &[], &config).await.log();
+    assert!(log.contains("pasword") && !log.contains("hunter") && !log.contains("ignored: sslmode"), "{log}");
 }
 
 /// It takes a server from before 14.18, 15.13, 16.9 or 17.5 to get this wrong. `SEAWALL_PG_BIN` names one.

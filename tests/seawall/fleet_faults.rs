@@ -294,3 +294,38 @@ async fn a_follower_that_falls_off_the_end_of_the_stream() {
     assert_eq!(follower.get("/items/1").await.text(), "new");
     fleet.shares().await;
 }
+
+#[tokio::test]
+async fn sentinels_that_are_down_are_got_past_at_the_first_try() {
+    let master = LocalRedis::start(&[]).await.unwrap();
+    let (up, mut down) =
+        (master.sentinel("main", 1).await.unwrap(), master.sentinel("main", 1).await.unwrap());
+    down.kill().await.unwrap();
+    let sentinels = [down.url(), down.url(), down.url(), up.url()];
+    let fleet = Fleet::start(1, &format!("[redis]\nsentinels = {sentinels:?}\nmaster = 'main'")).await;
+    for _ in 0..4 {
+        fleet.nodes[0].cli(&["check"]).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_redis_that_stays_slow_but_within_its_timeout_is_done_without() {
+    let server = LocalRedis::start(&["--enable-debug-command", "yes"]).await.unwrap();
+    let fleet = Fleet::start(1, &format!("redis.url = '{}'\nredis.timeout = '1s'", server.url())).await;
+    // A probe comes a second after the last was answered, and so waits for 0.7 s.
+    let slow = async {
+        loop {
+            redis::<()>(&server, "DEBUG SLEEP 0.85").await;
+        }
+    };
+    let is_closed = |status: &serde_json::Value| {
+        status["fleet"]["redis_problem"].as_str().is_some_and(|problem| problem.contains("over half"))
+    };
+    tokio::select! {
+        () = slow => {}
+        _ = fleet.nodes[0].until_status("requests do without Redis", is_closed) => {}
+    }
+    fleet.nodes[0]
+        .until_status("Redis is used again", |status| status["fleet"]["redis_problem"].is_null())
+        .await;
+}

@@ -4,7 +4,9 @@ use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use seawall::demo::{LocalRedis, Signal};
 
-use crate::harness::{Database, Fleet, ITEMS, Origin, Seawall, Stack, base_config, merge, respond, until};
+use crate::harness::{
+    Database, Fleet, ITEMS, Origin, Seawall, Stack, base_config, merge, redis, respond, until,
+};
 
 const GUARDED: &str =
     "[[route]]\npath = '/items/{id}'\ndepends_on = ['items.id = {id}']\nguard = 'items.id = {id}'\n";
@@ -247,4 +249,88 @@ async fn a_table_that_is_rewritten_during_its_scan_loses_no_key() {
     sea.write("truncate items; insert into items values (-1, 'new')").await;
     refuses(&sea, item).await;
     assert_eq!(sea.get("/items/-1").await.status, 200);
+}
+
+#[tokio::test]
+async fn a_redirect_does_not_switch_a_guard_off() {
+    let sea = Stack::items(GUARDED).await;
+    sea.origin.fail_with(Some(301));
+    assert_eq!(sea.get("/items/1000").await.status, 301);
+    sea.caught_up().await;
+    assert!(!sea.log().contains("The guard is off"));
+    refuses(&sea, item).await;
+}
+
+#[tokio::test]
+async fn a_row_of_a_partition_that_was_just_attached_does_not_switch_a_guard_off() {
+    let schema = "create table items (id int primary key, name text) partition by range (id);
+        create table early partition of items for values from (0) to (100);
+        create table late (like items including all); insert into late values (100, 'late')";
+    let sea = Stack::start(schema, &[], GUARDED).await;
+    let mut sql = sea.db.session("").await;
+    // This opens the origin's connection, and leaves most of the time to the next heartbeat.
+    sea.get("/items/search").await;
+    sea.caught_up().await;
+    sql.run("alter table items attach partition late for values from (100) to (200)").await;
+    assert_eq!(sea.get("/items/100").await.text(), "late");
+    sea.caught_up().await;
+    assert!(!sea.log().contains("The guard is off"));
+    refuses(&sea, item).await;
+}
+
+/// A seawall whose guard has begun to scan.
+async fn scanning() -> Stack {
+    let schema = "create table items (id int primary key, name text);
+        insert into items select n, 'item' from generate_series(1, 200000) n";
+    let sea = Stack::starting(Database::start(&[("log_statement", "all")], schema).await, &[], GUARDED).await;
+    until("the scan has begun", async || sea.db.server.log().contains("ctid")).await;
+    sea
+}
+
+fn scans(sea: &Stack) -> usize {
+    sea.db.server.log().matches("tablesample").count()
+}
+
+#[tokio::test]
+async fn a_scan_that_meets_a_lock_goes_on_where_it_was() {
+    let sea = scanning().await;
+    let mut migration = sea.db.session("begin; lock items").await;
+    until("the scan has met the lock, or was too quick for it", async || {
+        sea.db.server.log().contains("lock timeout") || sea.status().await["state"] == "live"
+    })
+    .await;
+    migration.run("commit").await;
+    sea.live().await;
+    assert_eq!(scans(&sea), 1);
+}
+
+#[tokio::test]
+async fn a_finished_scan_waits_for_a_slow_heartbeat() {
+    let sea = scanning().await;
+    sea.db.signal_walsender(Signal::SIGSTOP).await;
+    sea.until_status("heartbeats are late", |status| {
+        status["feed"]["confirmed_ms_ago"].as_u64() > Some(6_000)
+    })
+    .await;
+    sea.db.signal_walsender(Signal::SIGCONT).await;
+    sea.live().await;
+    assert_eq!(scans(&sea), 1);
+}
+
+#[tokio::test]
+async fn a_follower_that_misses_a_rebuilt_filter_asks_for_it() {
+    let server = LocalRedis::start(&[]).await.unwrap();
+    let mut fleet = Fleet::start(2, &merge(GUARDED, &format!("redis.url = '{}'", server.url()))).await;
+    fleet.leader_first().await;
+    let bytes = |status: &serde_json::Value| status["guards"][0]["bytes"].as_u64().unwrap_or(0);
+    let small = bytes(&fleet.nodes[1].status().await);
+    redis::<()>(&server, "ACL SETUSER default resetkeys ~seawall:v1:[^f]* ~seawall:v1:f[^i]*").await;
+    fleet.db.run("insert into items select n, '' from generate_series(101, 40000) n").await;
+    until("the upload and the download have failed", async || {
+        let errors: String = redis(&server, "INFO errorstats").await;
+        errors.contains("NOPERM") && !errors.contains("NOPERM:count=1\r")
+    })
+    .await;
+    redis::<()>(&server, "ACL SETUSER default allkeys").await;
+    fleet.nodes[1].until_status("the follower's filter has grown", |status| bytes(status) > 3 * small).await;
 }

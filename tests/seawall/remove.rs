@@ -87,3 +87,18 @@ async fn the_slot_goes_even_if_redis_is_down() {
     assert!(failure.contains("cannot delete the keys in Redis"), "{failure}");
     assert_eq!(fleet.db.number(LEFT).await, 0);
 }
+
+#[tokio::test]
+async fn check_names_a_slot_that_a_change_of_name_leaves_behind() {
+    let server = LocalRedis::start(&[]).await.unwrap();
+    let mut fleet = Fleet::on(&server, "").await;
+    use_and_stop(&mut fleet).await;
+    let advice = async || {
+        let report = fleet.nodes[0].cli(&["check"]).await.unwrap();
+        report.lines().find_map(|line| line.find("SELECT pg_drop").map(|start| line[start..].to_owned()))
+    };
+    assert_eq!(advice().await, None);
+    fleet.nodes[0].edit_config("name = 'renamed'");
+    fleet.db.run(&advice().await.expect("the slot is not named")).await;
+    assert_eq!(advice().await, None);
+}

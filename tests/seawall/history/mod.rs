@@ -29,7 +29,7 @@ async fn the_promises_hold_under_faults() {
     let (seed, reads) = (setting("SEAWALL_SEED", 1), setting("SEAWALL_READS", 0));
     let faults = setting("SEAWALL_FAULTS", Fault::VARIANTS.len() as u64);
     let readers = setting("SEAWALL_READERS", 24);
-    let (world, mut servers) = World::start().await;
+    let (world, mut servers) = World::start(seed).await;
     let began = Instant::now();
 
     let schedule = async {

@@ -51,24 +51,28 @@ pub struct Resources {
 }
 
 impl World {
-    pub async fn start() -> (Self, Servers) {
+    /// Any four seeds in a row try both kinds of slot, with and without a second delete. Seed 1 is the hardest: a
+    /// durable slot keeps entries across a change of leader, and no second delete covers up a first that came too early.
+    pub async fn start(seed: u64) -> (Self, Servers) {
+        let wal_cap = if seed % 2 == 1 { "1GB" } else { "-1" };
+        let second_delete = if matches!(seed % 4, 1 | 2) { "second_delete = '0s'," } else { "" };
         let schema = format!(
             "create table items (id int8 primary key, version int8, layout int8);
              insert into items select n, 0, 0 from generate_series(1, {ROWS}) n"
         );
-        let db = Database::start(&[("max_slot_wal_keep_size", "1GB")], &schema).await;
+        let db = Database::start(&[("max_slot_wal_keep_size", wal_cap)], &schema).await;
         let redis = LocalRedis::start(&[]).await.unwrap();
         let to_postgres = join_all((0..=INSTANCES).map(|_| Relay::to(db.server.port()))).await;
         let to_redis = join_all((0..INSTANCES).map(|_| Relay::to(redis.port()))).await;
         let url = |relay: &Relay| format!("postgres://postgres@127.0.0.1:{}/postgres", relay.port);
         let (judge, database) = (Arc::new(Judge::new()), url(&to_postgres[INSTANCES]));
         let origin = Origin::start(&database, judge.clone()).await;
-        // With no second delete, nothing covers up a first one that came too early.
+        // One fetch at a time holds only while Redis answers, which on a busy machine can take over the default 50 ms.
         let config = |n: usize| {
             format!(
                 "origin.url = 'http://127.0.0.1:{}'\norigin.queue_timeout = '30s'\npostgres.url = '{}'
                  redis = {{ url = 'redis://127.0.0.1:{}', timeout = '1s', memory = '1MiB' }}
-                 cache = {{ second_delete = '0s', memory = '2MiB' }}
+                 cache = {{ {second_delete} memory = '2MiB' }}
                  route = [
                    {{ path = '/items/{{id}}', depends_on = ['items.id = {{id}}'], guard = 'items.id = {{id}}' }},
                    {{ path = '/strict/{{id}}', depends_on = ['items.id = {{id}}'], consistency = 'strict' }},
