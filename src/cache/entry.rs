@@ -4,14 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use http::HeaderMap;
+use smallvec::SmallVec;
 
 use super::{Basis, Demand, Life, Stored, Token};
 use crate::clock::Moment;
 use crate::http::vary::Vary;
 
-/// What moka and the allocator spend on an entry and one token of its own, beside the structure itself.
-const OVERHEAD: usize = 400;
-const TOKEN_OVERHEAD: usize = 32;
+/// What moka and the allocator spend on an entry, and the tokens of its URL and one row.
+const OVERHEAD: usize = 500;
+/// Those two, and three that whole routes share: the cache's, the route's and the table's.
+const USUAL_TOKENS: usize = 5;
+/// What each further token takes, with its place in the table, if no other entry shares it.
+const TOKEN_OVERHEAD: usize = 88;
 
 pub struct Entry {
     pub response: Stored,
@@ -31,7 +35,7 @@ pub struct Fence {
     /// The response reflects every commit before this.
     pub as_of: Moment,
     pub basis: Basis,
-    pub tokens: Box<[Arc<Token>]>,
+    pub tokens: SmallVec<[Arc<Token>; USUAL_TOKENS]>,
 }
 
 /// The request headers that the response's `Vary` ties it to.
@@ -75,7 +79,7 @@ impl Entry {
             self.variant.as_ref().map_or(0, |variant| size_of::<Variant>() + variant.selector.len());
         size_of::<Self>()
             + OVERHEAD
-            + self.fence.tokens.len() * TOKEN_OVERHEAD
+            + self.fence.tokens.len().saturating_sub(USUAL_TOKENS) * TOKEN_OVERHEAD
             + selector
             + self.response.size()
     }

@@ -9,6 +9,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::fast::RandomState;
@@ -20,6 +21,8 @@ use super::{Entry, Key, Tag, shortcut};
 
 const PROBATION_PERCENT: u64 = 40;
 const HITS_TO_STAY: u8 = 2;
+/// Hits may take the shortcut until one part in this many of the cache has moved ahead of their entry.
+const SLACK: u64 = 16;
 
 type Part = Cache<Key, Arc<Entry>, RandomState>;
 
@@ -27,16 +30,24 @@ pub struct Memory {
     probation: Part,
     proven: Part,
     hasher: RandomState,
+    slack: u64,
+    /// The weight of all that has been moved to the front of either part.
+    turnover: AtomicU64,
 }
 
-fn weight(key: &Key, entry: &Arc<Entry>) -> u32 {
+fn weight(key: &[u8], entry: &Entry) -> u32 {
     u32::try_from(key.len() + entry.weight()).unwrap_or(u32::MAX)
+}
+
+fn count_hit(entry: &Arc<Entry>) {
+    let _ = entry.hits.fetch_update(Relaxed, Relaxed, |hits| (hits < HITS_TO_STAY).then_some(hits + 1));
 }
 
 impl Memory {
     pub fn new(bytes: u64) -> Self {
         let part = |bytes| {
-            Cache::builder().max_capacity(bytes).weigher(weight).eviction_policy(EvictionPolicy::lru())
+            let weigher = |key: &Key, entry: &Arc<Entry>| weight(key, entry);
+            Cache::builder().max_capacity(bytes).weigher(weigher).eviction_policy(EvictionPolicy::lru())
         };
         let room = bytes - bytes / 100 * PROBATION_PERCENT;
         let proven: Part = part(room).build_with_hasher(RandomState::default());
@@ -56,24 +67,31 @@ impl Memory {
             probation: probation.build_with_hasher(RandomState::default()),
             proven,
             hasher: RandomState::default(),
+            slack: bytes / SLACK,
+            turnover: AtomicU64::new(0),
         }
     }
 
     /// Like [`Memory::get`], but for a hot key it may give an entry that has been replaced, if that is still `good`.
     #[inline]
     pub fn get_any(&self, key: &[u8], good: impl FnOnce(&Entry) -> bool) -> Option<Arc<Entry>> {
-        shortcut::get(key, self.hasher.hash_one(key), good, || self.get(key))
+        let now = self.turnover.load(Relaxed);
+        let recent = now.saturating_sub(self.slack)..=now;
+        shortcut::get(key, self.hasher.hash_one(key), recent, good, || self.find(key)).inspect(count_hit)
     }
 
     pub fn get(&self, key: &[u8]) -> Option<Arc<Entry>> {
-        let count = |entry: &Arc<Entry>| {
-            let _ =
-                entry.hits.fetch_update(Relaxed, Relaxed, |hits| (hits < HITS_TO_STAY).then_some(hits + 1));
-        };
-        self.probation.get(key).inspect(count).or_else(|| self.proven.get(key))
+        self.find(key).inspect(count_hit)
+    }
+
+    fn find(&self, key: &[u8]) -> Option<Arc<Entry>> {
+        let entry = self.probation.get(key).or_else(|| self.proven.get(key))?;
+        self.turnover.fetch_add(weight(key, &entry).into(), Relaxed);
+        Some(entry)
     }
 
     pub fn insert(&self, key: Key, entry: Arc<Entry>) {
+        self.turnover.fetch_add(weight(&key, &entry).into(), Relaxed);
         let is_proven = self.proven.contains_key(&key) && !self.probation.contains_key(&key);
         let part = if is_proven { &self.proven } else { &self.probation };
         part.insert(key, entry);

@@ -2,6 +2,7 @@
 
 mod entry;
 mod flight;
+mod hot;
 mod life;
 mod memory;
 mod shortcut;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 
 pub use entry::{Entry, Fence, Variant};
 pub use flight::{Flights, Pilot, Seat};
+pub use hot::HotTable;
 pub use life::{Life, Stage};
 pub use memory::Memory;
 pub use stored::Stored;

@@ -39,16 +39,16 @@ impl Stored {
 
     /// The values share the entry's allocation.
     pub fn headers(&self) -> HeaderMap {
-        self.parse(|value| self.data.slice_ref(value))
+        self.parse(&self.data)
     }
 
     /// The values share nothing with the entry, so they neither keep its body alive nor contend with other cores.
     pub fn detached_headers(&self) -> HeaderMap {
-        self.parse(Bytes::copy_from_slice)
+        self.parse(&Bytes::copy_from_slice(self.data.get(..self.header_bytes()).unwrap_or_default()))
     }
 
-    fn parse(&self, keep: impl Fn(&[u8]) -> Bytes) -> HeaderMap {
-        let mut rest = self.data.get(..self.body_at as usize).unwrap_or_default();
+    fn parse(&self, data: &Bytes) -> HeaderMap {
+        let mut rest = data.get(..self.header_bytes()).unwrap_or_default();
         let mut field = || {
             let length = rest.try_get_u32_le().ok()?;
             rest.split_off(..length as usize)
@@ -56,7 +56,7 @@ impl Stored {
         let mut headers = HeaderMap::with_capacity(usize::from(self.header_count) + ADDED_HEADERS);
         while let Some((name, value)) = field().zip(field()) {
             if let (Ok(name), Ok(value)) =
-                (HeaderName::from_bytes(name), HeaderValue::from_maybe_shared(keep(value)))
+                (HeaderName::from_bytes(name), HeaderValue::from_maybe_shared(data.slice_ref(value)))
             {
                 headers.append(name, value);
             }

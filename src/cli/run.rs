@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
@@ -35,8 +36,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<()> {
     let config = Config { shadow: args.shadow, ..Config::load(&args.config)? };
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(config.workers).enable_all().build()?;
+    // One worker has nobody to share tasks with, and is faster without the means to.
+    let mut builder =
+        if config.workers == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    let runtime = builder.worker_threads(config.workers).enable_all().build()?;
     let served = runtime.block_on(async {
         let stopping = CancellationToken::new();
         let (mut terminate, mut interrupt) =

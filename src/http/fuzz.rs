@@ -62,7 +62,8 @@ fn a_reply_is_the_body_or_the_part_of_it_that_it_names_or_a_304_that_was_asked_f
     with_headers(&seeds, "1|9|10|W/|\nif-range: \"b\"|2025", |request| {
         let body = Bytes::from_static(whole);
         let (head, body) =
-            reply::from_stored(&Method::GET, &request, StatusCode::OK, stored.clone(), &body).into_parts();
+            reply::from_stored(&Method::GET, &request, StatusCode::OK, stored.clone(), body.clone())
+                .into_parts();
         let tags = members(&request, "if-none-match");
         match (head.status.as_u16(), body) {
             (200, Body::Full(body)) => assert_eq!(body, whole[..]),

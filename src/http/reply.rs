@@ -16,7 +16,7 @@ pub fn from_stored(
     request: &HeaderMap,
     status: StatusCode,
     headers: HeaderMap,
-    body: &Bytes,
+    body: Bytes,
 ) -> Response<Body> {
     if status.is_success() && conditional::is_not_modified(request, &headers) {
         return response(StatusCode::NOT_MODIFIED, conditional::not_modified_headers(&headers), Body::Empty);
@@ -27,9 +27,9 @@ pub fn from_stored(
         && conditional::range_applies(request, &headers)
         && let Some(selection) = range::select(range.as_bytes(), body.len())
     {
-        return partial(selection, headers, body);
+        return partial(selection, headers, &body);
     }
-    response(status, headers, Body::Full(body.clone()))
+    response(status, headers, Body::Full(body))
 }
 
 /// RFC 9110 §15.3.7 and §15.5.17.
@@ -73,7 +73,7 @@ mod tests {
     fn reply(method: Method, status: StatusCode, request: &str) -> (u16, HeaderMap, u64) {
         let stored = header_map("etag: \"a\"\ncontent-type: text/plain");
         let (head, body) =
-            from_stored(&method, &header_map(request), status, stored, &"0123456789".into()).into_parts();
+            from_stored(&method, &header_map(request), status, stored, "0123456789".into()).into_parts();
         (head.status.as_u16(), head.headers, body.size_hint().lower())
     }
 

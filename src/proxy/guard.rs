@@ -64,7 +64,7 @@ impl Proxy {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::NOT_FOUND);
         let headers = HeaderMap::from_iter([(CONTENT_TYPE, content_type)]);
         Reply::new(
-            reply::from_stored(&visit.request.method, &HeaderMap::new(), status, headers, &body),
+            reply::from_stored(&visit.request.method, &HeaderMap::new(), status, headers, body),
             Reason::Guard,
         )
     }

@@ -1,5 +1,8 @@
 //! Why a request was answered as it was. One enum drives `Cache-Status`, the log, the metrics and `explain`.
 
+use std::sync::LazyLock;
+
+use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use strum::{EnumCount, EnumMessage, IntoStaticStr, VariantArray};
 
@@ -113,10 +116,17 @@ impl Reason {
 
     /// Adds seawall's member to `Cache-Status`, after those of caches nearer the origin.
     pub fn mark(self, headers: &mut HeaderMap, ttl: Option<i64>) {
-        let mut digits = itoa::Buffer::new();
-        let ttl = ttl.map_or(["", ""], |ttl| ["; ttl=", digits.format(ttl)]);
-        let value = ["seawall", self.parameters(), ttl[0], ttl[1], "; detail=", self.name()].concat();
-        headers.append(&CACHE_STATUS, HeaderValue::try_from(value).expect("it is all ASCII"));
+        static WITHOUT_TTL: LazyLock<Vec<String>> =
+            LazyLock::new(|| Reason::VARIANTS.iter().map(|reason| reason.member("", "")).collect());
+        let member = match ttl {
+            Some(ttl) => HeaderValue::try_from(self.member("; ttl=", itoa::Buffer::new().format(ttl))),
+            None => HeaderValue::from_maybe_shared(Bytes::from(WITHOUT_TTL[self as usize].as_str())),
+        };
+        headers.append(&CACHE_STATUS, member.expect("it is all ASCII"));
+    }
+
+    fn member(self, label: &str, ttl: &str) -> String {
+        ["seawall", self.parameters(), label, ttl, "; detail=", self.name()].concat()
     }
 }
 

@@ -43,7 +43,7 @@ impl Reply {
                 &request.headers,
                 stored.status(),
                 headers,
-                &stored.body(),
+                stored.body(),
             ),
             reason,
         }

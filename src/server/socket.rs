@@ -1,5 +1,6 @@
 //! A client's stream, marking its [`Activity`] as bytes pass.
 
+use std::cell::RefCell;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use super::watch::Activity;
 
 /// Enough of HTTP/2's preface to tell it from any HTTP/1 request (RFC 9113 §3.4).
 const PREFACE: &[u8] = b"PRI ";
+/// Up to this size, a head and its body cost less to copy together than the kernel takes to gather them.
+const SMALL: usize = 4096;
 const LINGER: Duration = Duration::from_secs(2);
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
@@ -108,6 +111,16 @@ impl<S: Stream> AsyncWrite for Socket<S> {
         cx: &mut Context<'_>,
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
+        thread_local! {
+            static JOINED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+        }
+        if bufs.iter().map(|buf| buf.len()).sum::<usize>() <= SMALL {
+            return JOINED.with_borrow_mut(|joined| {
+                joined.clear();
+                bufs.iter().for_each(|buf| joined.extend_from_slice(buf));
+                self.poll_write(cx, joined)
+            });
+        }
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
         self.wrote(written)
     }
