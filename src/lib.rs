@@ -17,6 +17,7 @@ pub mod init;
 pub mod instance;
 pub mod limit;
 pub mod load;
+mod net;
 pub mod origin;
 pub mod postgres;
 pub mod proxy;

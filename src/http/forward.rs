@@ -109,7 +109,7 @@ pub fn request(headers: &mut HeaderMap, version: Version, peer: Option<IpAddr>, 
 }
 
 /// §7.6.3. `version` is that of the message as it was received.
-pub fn add_via(headers: &mut HeaderMap, version: Version) {
+fn add_via(headers: &mut HeaderMap, version: Version) {
     let hop = match version {
         Version::HTTP_10 => "1.0 seawall",
         Version::HTTP_2 => "2 seawall",

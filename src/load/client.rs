@@ -10,13 +10,13 @@ use http::{HeaderMap, HeaderValue, Method, Request, StatusCode};
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::OnceCell;
 use tokio_rustls::TlsConnector;
 
 use super::Server;
 use crate::demo::{STATS_PATH, Stats};
+use crate::net::Stream;
 use crate::origin::{SetupError, tls_connector};
 
 /// The most of a body that is kept to find its version. The rest is read and dropped.
@@ -115,7 +115,7 @@ impl Connection {
     }
 }
 
-async fn handshake(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Sender> {
+async fn handshake(stream: impl Stream) -> Result<Sender> {
     let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
     tokio::spawn(connection);
     sender.ready().await?;

@@ -11,7 +11,7 @@ use super::lookup::Lookup;
 use super::{Proxy, Reason, Visit};
 use crate::cache::{Basis, Entry, Key, ShapeId, Tag};
 use crate::clock::Moment;
-use crate::route::{PartKind, Router, Standing, Unmatched};
+use crate::route::{PartKind, Standing, Unmatched, key_fields};
 use crate::server::Client;
 
 /// Stored variants of one URL that are looked at.
@@ -70,7 +70,7 @@ impl Proxy {
             .take(MAX_SIBLINGS)
             .collect();
         // A bare path means whichever host clients use.
-        if let Some(host) = stored.first().and_then(|(key, _)| Router::key_fields(key).remove("host")) {
+        if let Some(host) = stored.first().and_then(|(key, _)| key_fields(key).remove("host")) {
             visit
                 .request
                 .headers
@@ -233,7 +233,7 @@ fn describe_entry(entry: &Entry, names: &BTreeMap<Tag, String>, out: &mut Explan
 
 /// Names what differs among the keys stored for the URL. The values are other clients', so they are not shown.
 fn describe_splits(own: &[u8], stored: &[Key], out: &mut Explanation) {
-    let keys: Vec<_> = stored.iter().map(|key| &key[..]).chain([own]).map(Router::key_fields).collect();
+    let keys: Vec<_> = stored.iter().map(|key| &key[..]).chain([own]).map(key_fields).collect();
     for name in keys.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
         let values = keys.iter().map(|key| key.get(name)).collect::<BTreeSet<_>>().len();
         if values > 1 {

@@ -82,13 +82,13 @@ fn requests_with_one_key_ask_the_origin_the_same() {
 fn a_key_reads_back_into_its_fields() {
     requests(|router, found, request| {
         let key = key(router, found, &request);
-        let fields = Router::key_fields(&key);
+        let fields = super::key_fields(&key);
         assert_eq!(fields["query"], router.keyed_target(Some(found), &request.uri).as_bytes());
         let tenants = request.headers.get_all("x-tenant").iter().flat_map(|line| line.as_bytes());
         assert!(fields.get("header x-tenant").into_iter().flatten().eq(tenants));
     });
     fuzz::bytes(&[b"namespac\x02\x01a\x02/p\x01x\xff\x01\0\0\0\0\0\0\0v\0\0"], "\x01", |key| {
-        let fields = Router::key_fields(key);
+        let fields = super::key_fields(key);
         assert!(fields.values().map(Vec::len).sum::<usize>() <= key.len());
         !fields.is_empty()
     });

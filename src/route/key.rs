@@ -3,8 +3,10 @@
 //! A key and its fill must agree: whatever the key leaves out is either harmless or kept from the origin.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use bytes::Buf;
 use http::header::{COOKIE, HOST};
 use http::request::Parts;
 use http::{HeaderName, HeaderValue, Uri};
@@ -93,6 +95,32 @@ fn push_request(key: &mut Vec<u8>, rules: &Rules, request: &Parts, tls: bool, di
     }
     // No header's name is empty, so this ends the list.
     push_field(key, b"");
+}
+
+/// Reads a key back into its fields, by the names that a person knows them by.
+pub fn key_fields(key: &[u8]) -> BTreeMap<String, Vec<u8>> {
+    let (Some(&flags), Some(mut rest)) = (key.get(8), key.get(9..)) else { return BTreeMap::new() };
+    let mut field = || {
+        let length = match rest.try_get_u8().ok()? {
+            u8::MAX => rest.try_get_u64_le().ok()? as usize,
+            short => short.into(),
+        };
+        rest.split_off(..length).map(<[u8]>::to_vec)
+    };
+    let mut fields = BTreeMap::from([
+        ("scheme".into(), vec![flags & 1]),
+        ("header accept-encoding".into(), vec![flags >> 1]),
+    ]);
+    fields.extend([
+        ("host".into(), field().unwrap_or_default()),
+        ("query".into(), field().unwrap_or_default()),
+    ]);
+    while let Some(name) = field().filter(|name| !name.is_empty()) {
+        let values = fields.entry(format!("header {}", String::from_utf8_lossy(&name))).or_default();
+        values.extend(field().into_iter().flatten());
+    }
+    fields.insert("credentials".into(), field().unwrap_or_default());
+    fields
 }
 
 /// The key of the same request from a client that takes gzip, unless it is one.

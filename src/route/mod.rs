@@ -23,7 +23,7 @@ use foldhash::HashMap;
 use http::Uri;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use key::{Standing, key_for_gzip};
+pub use key::{Standing, key_fields, key_for_gzip};
 pub use parts::{KeyPart, PartKind};
 pub use path::Ambiguity;
 pub use response::MAX_ROWS;

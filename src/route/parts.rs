@@ -1,8 +1,5 @@
 //! What a key is made of, in words, for `explain` and shadow mode.
 
-use std::collections::BTreeMap;
-
-use bytes::Buf;
 use http::HeaderValue;
 use http::request::Parts;
 
@@ -34,32 +31,6 @@ pub enum PartKind {
 }
 
 impl Router {
-    /// Reads a key back into its fields, by the names that a person knows them by.
-    pub fn key_fields(key: &[u8]) -> BTreeMap<String, Vec<u8>> {
-        let (Some(&flags), Some(mut rest)) = (key.get(8), key.get(9..)) else { return BTreeMap::new() };
-        let mut field = || {
-            let length = match rest.try_get_u8().ok()? {
-                u8::MAX => rest.try_get_u64_le().ok()? as usize,
-                short => short.into(),
-            };
-            rest.split_off(..length).map(<[u8]>::to_vec)
-        };
-        let mut fields = BTreeMap::from([
-            ("scheme".into(), vec![flags & 1]),
-            ("header accept-encoding".into(), vec![flags >> 1]),
-        ]);
-        fields.extend([
-            ("host".into(), field().unwrap_or_default()),
-            ("query".into(), field().unwrap_or_default()),
-        ]);
-        while let Some(name) = field().filter(|name| !name.is_empty()) {
-            let values = fields.entry(format!("header {}", String::from_utf8_lossy(&name))).or_default();
-            values.extend(field().into_iter().flatten());
-        }
-        fields.insert("credentials".into(), field().unwrap_or_default());
-        fields
-    }
-
     /// What tells this request's key from others on its route, or off any route.
     pub fn key_parts(&self, found: Option<Match>, request: &Parts, tls: bool) -> Vec<KeyPart> {
         let distinct = Distinct::of(self.rules(found), request);

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::net::IpAddr;
-use std::path::Path;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,24 +11,18 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::TlsAcceptor;
 
 use super::screen::Refusal;
 use super::service::Service;
-use super::socket::{Socket, Stream};
+use super::socket::Socket;
+use super::tls::{Certificate, acceptor};
 use super::watch::{Activity, Order};
-use super::{Client, Error, Handler, Options, Tls};
-use crate::http::BoxError;
+use super::{Client, Error, Handler, Options};
+use crate::net::Stream;
 
 /// What one connection may buffer in each direction while a body streams.
 const STREAM_BUFFER: usize = 128 << 10;
 const MAX_STREAMS: u32 = 256;
-
-/// What new connections are greeted with, if they use TLS. A reload replaces it.
-pub type Certificate = Arc<ArcSwapOption<TlsAcceptor>>;
 
 pub struct Protocols {
     pub tls: Certificate,
@@ -150,23 +143,4 @@ async fn unless_ordered<T>(activity: &Activity, step: impl Future<Output = T>) -
         }
     })
     .await
-}
-
-pub fn acceptor(Tls { cert, key }: &Tls) -> Result<TlsAcceptor, Error> {
-    let blame = |path: &Path, cause: BoxError| Error::Tls(path.into(), cause);
-    let chain: Vec<_> = CertificateDer::pem_file_iter(cert)
-        .and_then(Iterator::collect)
-        .map_err(|cause| blame(cert, cause.into()))?;
-    if chain.is_empty() {
-        return Err(blame(cert, "it holds no certificate in PEM".into()));
-    }
-    let secret = PrivateKeyDer::from_pem_file(key).map_err(|cause| blame(key, cause.into()))?;
-    let mut config =
-        ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, secret))
-            .map_err(|cause| blame(key, cause.into()))?;
-    // rustls fails the handshake of a client that offers none of these.
-    config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into(), b"http/1.0".into()];
-    Ok(Arc::new(config).into())
 }

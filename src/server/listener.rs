@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
+
+use crate::net::KEEPALIVE;
 
 /// The kernel lowers this to its own maximum.
 const BACKLOG: u32 = 65_535;
-/// Finds a client that has vanished during a silent stream or tunnel, which no timeout covers.
-const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
 
 pub enum Listener {
     Tcp(TcpListener),

@@ -8,6 +8,7 @@ mod listener;
 mod screen;
 mod service;
 mod socket;
+mod tls;
 mod watch;
 
 use std::io;
@@ -23,8 +24,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::connection::Protocols;
-pub use self::connection::{Certificate, acceptor};
 use self::listener::{Accepted, Listener};
+pub use self::tls::{Certificate, acceptor};
 use self::watch::Watch;
 use crate::config::Config;
 use crate::http::{Body, BoxError};

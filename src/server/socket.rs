@@ -13,15 +13,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use super::framing::Head;
 use super::watch::Activity;
+use crate::net::Stream;
 
 /// Enough of HTTP/2's preface to tell it from any HTTP/1 request (RFC 9113 §3.4).
 const PREFACE: &[u8] = b"PRI ";
 /// Up to this size, a head and its body cost less to copy together than the kernel takes to gather them.
 const SMALL: usize = 4096;
 const LINGER: Duration = Duration::from_secs(2);
-
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin + 'static {}
-impl<S: AsyncRead + AsyncWrite + Send + Unpin + 'static> Stream for S {}
 
 pub struct Socket<S> {
     stream: S,
