@@ -20,11 +20,12 @@ WORKLOADS = {
     work.__name__.replace("_", "-"): work
     for work in [
         *(freshness.fresh_reads, rates.hits_1k, rates.hits_64k, rates.hits_browser, rates.hit_latency),
-        *(rates.pass_through, rates.misses, rates.redis_hits, rates.features, rates.entries),
+        *(rates.pass_through, rates.misses, rates.redis_hits, rates.features, rates.features_tenfold),
+        rates.entries,
         *(freshness.commit_to_fresh, freshness.big_update, freshness.replay, freshness.hit_ratio),
         *(costs.cold_key, costs.fleet_cost, costs.guard_build, costs.transfers, costs.idle_connections),
-        *(protocols.protocols, events.missing_keys, events.purge, events.takeover, events.frozen_redis),
-        events.many_tables,
+        *(protocols.protocols, protocols.protocols_tenfold),
+        *(events.missing_keys, events.purge, events.takeover, events.frozen_redis, events.many_tables),
     ]
 }
 

@@ -1,23 +1,14 @@
 """How long single events take: commands, a purge, a change of leader, a frozen Redis."""
 
-import os
-import signal
 import time
-from collections.abc import Callable
 from http.client import HTTPConnection
 
 from .costs import redis_info
 from .freshness import PRODUCTS, read
 from .peers import static_origin
 from .rates import ROUTE
-from .rig import Rig, output, route
+from .rig import Rig, frozen, output, route, seconds
 from .wrk import measure, warm
-
-
-def seconds(action: Callable[..., object], *arguments: object) -> float:
-    started = time.perf_counter()
-    action(*arguments)
-    return time.perf_counter() - started
 
 
 def many_tables(rig: Rig) -> None:
@@ -83,11 +74,8 @@ def frozen_redis(rig: Rig) -> None:
     client, redis = HTTPConnection("127.0.0.1", server.port, timeout=30), int(redis_info(rig)["process_id"])
     for turn in range(rig.rounds):
         server.until_live()
-        os.kill(redis, signal.SIGSTOP)
-        try:
+        with frozen(redis):
             times = [seconds(read, client, f"/products/{100 * turn + n}") for n in range(1, 100)]
-        finally:
-            os.kill(redis, signal.SIGCONT)
         rig.record("seawall", first_ms=times[0] * 1e3, slowest_later_ms=max(times[1:]) * 1e3)
 
 

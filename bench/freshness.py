@@ -5,12 +5,13 @@ import math
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
 
 from .peers import all_peers, nginx, varnish
-from .rig import Rig, Server, output, route
+from .rig import Rig, Server, frozen, output, route, seconds
 from .wrk import interleaved, measure, warm, zipf
 
 PRODUCTS = route("/products/{id}")
@@ -136,14 +137,35 @@ def commit_to_fresh(rig: Rig) -> None:
 
 
 def big_update(rig: Rig) -> None:
-    """A million-row UPDATE: how fast the feed gets past it, and the memory that takes."""
+    """How fast the feed gets past a million changed rows, beside pg_recvlogical, which only receives them."""
     rig.open_shop()
     rows = rig.size(1_000_000, 5_000)
     rig.sql(f"create table big (id int primary key, n int); insert into big select generate_series(1,{rows})")
     server = rig.seawall(route("/products/{id}", "big.id = {id}"), pinned=False)
-    before, cpu = server.megabytes(), server.cpu_seconds()
-    rig.sql("update big set n = 1")
-    committed = time.monotonic()
-    server.until(lambda: time.monotonic() - server.status()["feed"]["confirmed_ms_ago"] / 1e3 > committed)
-    rig.record("seawall", rows_per_s=rows / (time.monotonic() - committed), cpu_s=server.cpu_seconds() - cpu)
-    rig.record("seawall", peak_growth_mb=server.megabytes("VmHWM") - before)
+    options = [
+        "-o",
+        "proto_version=1",
+        "-o",
+        f"publication_names={rig.sql('select pubname from pg_publication')}",
+    ]
+    receive = [Path(rig.shop["psql"]).with_name("pg_recvlogical"), "-d", rig.shop["postgres"], "-S", "peer"]
+    for each in rows, 1_000:
+        rig.sql("vacuum big")
+        output([*receive, "--create-slot", "-P", "pgoutput"])
+        before, cpu = server.megabytes(), server.cpu_seconds()
+        # The writer would take a core from the walsender, and be the slower of the two.
+        walsender = int(rig.sql("select pid from pg_stat_replication"))
+        update = f"update big set n = first where id between first and first + {each - 1}"
+        with frozen(walsender) if each < rows else nullcontext():
+            rig.sql(f"do $$ begin for first in 1..{rows} by {each} loop {update}; commit; end loop; end $$")
+        committed, end = time.monotonic(), rig.sql("select pg_current_wal_lsn()")
+        while time.monotonic() - server.status()["feed"]["confirmed_ms_ago"] / 1e3 < committed:
+            time.sleep(0.02)
+        name, took = f"{each:,} rows a transaction", time.monotonic() - committed
+        if int(rig.sql("select pid from pg_stat_replication")) != walsender:
+            raise RuntimeError("the feed started afresh, and so skipped the rows")
+        rig.record(name, rows_per_s=rows / took, cpu_s=server.cpu_seconds() - cpu)
+        rig.record(name, peak_growth_mb=server.megabytes("VmHWM") - before)
+        took = seconds(output, [*receive, "--start", *options, "-E", end, "-F0", "-f", "/dev/null"])
+        rig.record(name, pg_recvlogical_rows_per_s=rows / took)
+        output([*receive, "--drop-slot"])

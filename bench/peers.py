@@ -8,23 +8,24 @@ def run_nginx(rig: Rig, pin: list[str], http: str, server: str, listen: str = ""
     kinds = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
     temp = "".join(f"{kind}_temp_path {rig.dir}/{kind}{port};" for kind in kinds)
     config = rig.file(f"""daemon off; worker_processes 1; pid {rig.dir}/{port}.pid; error_log stderr;
-        events {{ worker_connections 4096; }}
-        http {{ access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000000; {temp}
-                open_file_cache max=10000; {http}
+        events {{ worker_connections 8192; }}
+        http {{ access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000000; {temp} {http}
                 server {{ listen 127.0.0.1:{port} {listen}; {server} }} }}""")
     return rig.spawn([*pin, "nginx", "-e", "stderr", "-c", config], port)
 
 
 def static_origin(rig: Rig) -> Server:
-    """Answers /1/ANY and /64/ANY with that many KiB, at little cost."""
-    files = {size: rig.file("x" * size * 1024) for size in (1, 64)}
+    """Answers /1/ANY, /10/ANY and /64/ANY with that many KiB, at little cost."""
+    files = {size: rig.file("x" * size * 1024) for size in (1, 10, 64)}
     places = [f"location /{size}/ {{ try_files /{file.name} =404; }}" for size, file in files.items()]
-    return run_nginx(rig, [], "", f"root {rig.dir}; {' '.join(places)}")
+    return run_nginx(rig, [], "", f"root {rig.dir}; open_file_cache max=10; {' '.join(places)}")
 
 
 def nginx(rig: Rig, origin: str, ttl: int, listen: str = "") -> Server:
     cache = f"""proxy_cache cache; proxy_cache_valid 200 {ttl}s; proxy_cache_use_stale updating;
         add_header X-Cache $upstream_cache_status;"""
+    # It speeds up hits, but goes on serving a file that a fetch has replaced.
+    cache += "open_file_cache max=10000;" if ttl > 1 else ""
     http = f"""upstream api {{ server {origin.removeprefix("http://")}; keepalive 256;
                                keepalive_requests 1000000000; }}
         proxy_cache_path {rig.dir}/cache{free_port()} keys_zone=cache:64m max_size=1g use_temp_path=off;"""

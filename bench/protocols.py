@@ -8,17 +8,19 @@ from .rig import ON_CLIENT_CORE, Rig, output
 from .wrk import interleaved, zipf
 
 
-def protocols(rig: Rig) -> None:
+def protocols(rig: Rig, scale: int = 1) -> None:
     """Memory hits of 1 KiB over TLS, by HTTP/1.1 and by HTTP/2 with 8 streams a connection."""
     rig.open_shop()
     origin, cert, key = static_origin(rig).url, rig.dir / "cert.pem", rig.dir / "key.pem"
     new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=bench -batch"
     output([*new.split(), "-keyout", key, "-out", cert])
     tls = f"ssl http2; ssl_certificate {cert}; ssl_certificate_key {key}; ssl_protocols TLSv1.3"
-    seawall = rig.seawall(f"tls = {{ cert = '{cert}', key = '{key}' }}\n{ROUTE}", origin)
+    seawall = rig.seawall(
+        f"cache.memory = '1GiB'\ntls = {{ cert = '{cert}', key = '{key}' }}\n{ROUTE}", origin
+    )
     servers = {"seawall": seawall, "nginx": nginx(rig, origin, 3600, tls)}
-    paths = zipf(rig, "/1/", rig.size(5_000, 100))
-    for protocol, options in ("http1", ["--h1", "-c64"]), ("http2", ["-c8", "-m8"]):
+    paths = zipf(rig, f"/{scale}/", rig.size(5_000, 100) * scale)
+    for protocol, options in ("http1", ["--h1", f"-c{64 * scale}"]), ("http2", [f"-c{8 * scale}", "-m8"]):
         for name, server in interleaved(rig, servers):
             base = f"https://127.0.0.1:{server.port}"
             h2load = [*ON_CLIENT_CORE, "h2load", *options, "-B", base, "-i", paths]
@@ -27,3 +29,8 @@ def protocols(rig: Rig) -> None:
             before = server.cpu_seconds()
             answered = int(re.findall(r"(\d+) 2xx", output([*h2load, f"-D{rig.seconds}"]))[0])
             rig.record(name, **{f"{protocol}_per_cpu_s": answered / max(server.cpu_seconds() - before, 0.01)})
+
+
+def protocols_tenfold(rig: Rig) -> None:
+    """The same with ten times the keys, bytes and connections."""
+    protocols(rig, 10)

@@ -31,10 +31,13 @@ def contenders(rig: Rig, ttl: int, config: str = ROUTE) -> dict[str, Server]:
     return {"seawall": rig.seawall("cache.memory = '1GiB'\n" + config, origin), **all_peers(rig, origin, ttl)}
 
 
-def warmed(rig: Rig, servers: dict[str, Server], prefix: str = "/1/", headers: Sequence[str] = ()) -> Path:
+def warmed(
+    rig: Rig, servers: dict[str, Server], prefix: str = "/1/", headers: Sequence[str] = (), scale: int = 1
+) -> Path:
+    keys = rig.size(5_000, 100) * scale
     for server in servers.values():
-        warm(rig, server, prefix, rig.size(5_000, 100), headers)
-    return zipf(rig, prefix, rig.size(5_000, 100))
+        warm(rig, server, prefix, keys, headers)
+    return zipf(rig, prefix, keys)
 
 
 def race(rig: Rig, servers: dict[str, Server], paths: Path | str, headers: Sequence[str] = ()) -> None:
@@ -94,26 +97,37 @@ def redis_hits(rig: Rig) -> None:
     race(rig, servers, rig.file("".join(f"/1/{key}\n" for key in range(1, keys + 1))))
 
 
-def features(rig: Rig) -> None:
+def features(rig: Rig, scale: int = 1) -> None:
     """Guard refusals and other kinds of hit beside plain ones, on 256 connections."""
     rig.open_shop()
-    origin = static_origin(rig).url
-    sql = "sql = 'select * from products where id = {id}'\nreturns = 'one'"
+    origin, prefix = static_origin(rig).url, f"/{scale}/"
+    sql = f"sql = 'select * from products where id >= {{id}} order by id limit {scale}'"
+    limited = ROUTE + "rate_limit = { limit = '1000000/1s' }"
+    others = rig.size(1_000, 10) * scale - 1
     configs = {
         "seawall": ROUTE,
         "strict": ROUTE + "consistency = 'strict'",
-        "rate limited": ROUTE + "rate_limit = { limit = '1000000/1s' }",
-        "SQL route": route("/1/{id}", extra=sql),
-        "1,000 routes": ROUTE + "".join(route(f"/other{n}/{{id}}") for n in range(999)),
+        "rate limited": limited,
+        "rate limited in Redis": "redis.timeout = '5s'\n" + limited,
+        "SQL route": route(prefix + "{id}", "products", sql),
+        f"{others + 1:,} routes": ROUTE + "".join(route(f"/other{n}/{{id}}") for n in range(others)),
     }
-    servers = {name: rig.seawall(config, origin) for name, config in configs.items()}
-    paths = warmed(rig, servers)
+    servers = {
+        name: rig.seawall("cache.memory = '1GiB'\n" + config, origin, "bench" if "Redis" in name else "")
+        for name, config in configs.items()
+    }
+    paths = warmed(rig, servers, prefix, scale=scale)
     cases: dict[str, tuple[Server, Path | str, list[str]]] = {n: (s, paths, []) for n, s in servers.items()}
     cases["304"] = (servers["seawall"], paths, ["If-None-Match: *"])
     guarded = rig.seawall(route("/products/{id}", extra="guard = 'products.id = {id}'"))
     cases["guard refusals"] = (guarded, "/products/%d", [])
     for name, case in interleaved(rig, cases):
-        rig.record(name, **measure(rig, *case, connections=256))
+        rig.record(name, **measure(rig, *case, connections=256 * scale))
+
+
+def features_tenfold(rig: Rig) -> None:
+    """The same with ten times the keys, bytes, routes and connections."""
+    features(rig, 10)
 
 
 def entries(rig: Rig) -> None:
