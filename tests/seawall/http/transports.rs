@@ -8,9 +8,14 @@ use http::{Request, Response};
 use http_body_util::{BodyExt, Empty};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::HandshakeKind;
+use rustls::crypto::aws_lc_rs::{DEFAULT_KX_GROUPS, default_provider, kx_group};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 
 use super::wire::{Wire, WireOrigin, soon};
 use super::{answering, proxy_to};
@@ -28,6 +33,23 @@ impl Certificate {
         std::fs::write(directory.path().join("cert"), made.cert.pem()).unwrap();
         std::fs::write(directory.path().join("key"), made.signing_key.serialize_pem()).unwrap();
         Self { directory, der: made.cert.der().clone() }
+    }
+
+    async fn connect(
+        &self,
+        port: u16,
+        groups: &[&'static dyn SupportedKxGroup],
+        protocols: &[&str],
+    ) -> TlsStream<TcpStream> {
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add(self.der.clone()).unwrap();
+        let provider = CryptoProvider { kx_groups: groups.into(), ..default_provider() };
+        let config = rustls::ClientConfig::builder_with_provider(provider.into());
+        let config = config.with_safe_default_protocol_versions().unwrap();
+        let mut config = config.with_root_certificates(roots).with_no_client_auth();
+        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+        let tcp = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+        TlsConnector::from(Arc::new(config)).connect("localhost".try_into().unwrap(), tcp).await.unwrap()
     }
 
     fn served(&self) -> String {
@@ -77,26 +99,22 @@ async fn http2_clients_share_the_cache_and_reach_an_http1_origin() {
 async fn tls_clients_are_offered_http2() {
     let certificate = Certificate::new();
     let (sea, origin) = answering(&[], &certificate.served()).await;
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(certificate.der.clone()).unwrap();
-    let config =
-        rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let mut config = config
-        .with_safe_default_protocol_versions()
-        .unwrap()
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    let mut offer = async |protocols: &[&str]| {
-        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
-        let tcp = TcpStream::connect(("127.0.0.1", sea.port)).await.unwrap();
-        let connector = tokio_rustls::TlsConnector::from(Arc::new(config.clone()));
-        connector.connect("localhost".try_into().unwrap(), tcp).await.unwrap()
-    };
+    let offer = async |protocols: &[&str]| certificate.connect(sea.port, DEFAULT_KX_GROUPS, protocols).await;
     assert_eq!(offer(&["http/1.0"]).await.get_ref().1.alpn_protocol(), Some(b"http/1.0".as_slice()));
     let tls = offer(&["h2", "http/1.1"]).await;
     assert_eq!(tls.get_ref().1.alpn_protocol(), Some(b"h2".as_slice()));
     assert_eq!(over_http2(tls, Request::get("https://localhost/")).await.body(), "0123456789");
     assert_eq!(origin.seen()[0].headers["x-forwarded-proto"], "https");
+}
+
+#[tokio::test]
+async fn a_tls_handshake_takes_the_key_share_that_the_client_opens_with() {
+    let certificate = Certificate::new();
+    let (sea, _origin) = answering(&[], &certificate.served()).await;
+    for first in [kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1] {
+        let tls = certificate.connect(sea.port, &[first, kx_group::SECP384R1], &[]).await;
+        assert_eq!(tls.get_ref().1.handshake_kind(), Some(HandshakeKind::Full), "{first:?}");
+    }
 }
 
 #[tokio::test]
