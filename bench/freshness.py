@@ -155,9 +155,9 @@ def big_update(rig: Rig) -> None:
         before, cpu = server.megabytes(), server.cpu_seconds()
         # The writer would take a core from the walsender, and be the slower of the two.
         walsender = int(rig.sql("select pid from pg_stat_replication"))
-        update = f"update big set n = first where id between first and first + {each - 1}"
+        update = f"update big set n = low where id between low and low + {each - 1}"
         with frozen(walsender) if each < rows else nullcontext():
-            rig.sql(f"do $$ begin for first in 1..{rows} by {each} loop {update}; commit; end loop; end $$")
+            rig.sql(f"do $$ begin for low in 1..{rows} by {each} loop {update}; commit; end loop; end $$")
         committed, end = time.monotonic(), rig.sql("select pg_current_wal_lsn()")
         while time.monotonic() - server.status()["feed"]["confirmed_ms_ago"] / 1e3 < committed:
             time.sleep(0.02)

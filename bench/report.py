@@ -4,7 +4,7 @@ from html import escape
 from statistics import median
 
 Figures = dict[str, dict[str, list[float]]]
-COMPARED = ("requests_per_s", "requests_per_cpu_s", "fetches_per_1000", "http1_per_cpu_s", "http2_per_cpu_s")
+COMPARED = ("requests_per_s", "_per_cpu_s", "fetches_per_1000")
 
 
 def number(value: float) -> str:
@@ -17,7 +17,7 @@ def cell(figures: Figures, subject: str, metric: str) -> str:
     if not values:
         return ""
     ours = figures.get("seawall", {}).get(metric)
-    if subject == "seawall" or metric not in COMPARED or not ours or not all(values):
+    if subject == "seawall" or not metric.endswith(COMPARED) or not ours or not all(values):
         return number(median(values))
     return f"{number(median(values))} ({median(a / b for a, b in zip(ours, values, strict=True)):.3g}x)"
 

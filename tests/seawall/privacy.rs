@@ -99,7 +99,7 @@ async fn an_error_that_sets_a_cookie_fails_those_who_wait_and_shows_them_nothing
     let answers = join_all((0..10).map(|_| sea.get("/route/1"))).await;
     assert!(answers.iter().all(|answer| answer.status == 503));
     let shown =
-        answers.iter().filter(|answer| answer.text() == "secret" || answer.header("set-cookie") != "");
+        answers.iter().filter(|answer| answer.text() == "secret" || !answer.header("set-cookie").is_empty());
     assert_eq!((shown.count(), origin.most_at_once()), (origin.total(), 1));
 }
 
