@@ -16,13 +16,14 @@ struct State {
     is_cut: bool,
     /// How often it has been cut. A connection from before a cut stays dead, as behind a firewall that forgot it.
     cuts: u32,
+    hang_ups: u32,
 }
 
 impl Relay {
     pub async fn to(target: u16) -> Self {
         let relay = Self {
             port: free_port().unwrap(),
-            state: watch::Sender::new(State { target, is_cut: false, cuts: 0 }),
+            state: watch::Sender::new(State { target, is_cut: false, cuts: 0, hang_ups: 0 }),
         };
         let (listener, state) =
             (TcpListener::bind(("127.0.0.1", relay.port)).await.unwrap(), relay.state.subscribe());
@@ -33,8 +34,15 @@ impl Relay {
                 let _ = (client.set_nodelay(true), server.set_nodelay(true));
                 let ((client_in, client_out), (server_in, server_out)) =
                     (client.into_split(), server.into_split());
-                tokio::spawn(pump(client_in, server_out, state.clone(), born));
-                tokio::spawn(pump(server_in, client_out, state.clone(), born));
+                for (from, to) in [(client_in, server_out), (server_in, client_out)] {
+                    let (pumping, mut state) = (pump(from, to, state.clone(), born), state.clone());
+                    tokio::spawn(async move {
+                        tokio::select! {
+                            () = pumping => {}
+                            Ok(_) = state.wait_for(|state| state.hang_ups > born.hang_ups) => {}
+                        }
+                    });
+                }
             }
         });
         relay
@@ -52,6 +60,11 @@ impl Relay {
     /// Sends new connections elsewhere, as a name does after a failover.
     pub fn retarget(&self, target: u16) {
         self.state.send_modify(|state| state.target = target);
+    }
+
+    /// Closes the connections that are open.
+    pub fn hang_up(&self) {
+        self.state.send_modify(|state| state.hang_ups += 1);
     }
 }
 

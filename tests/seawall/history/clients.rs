@@ -115,6 +115,8 @@ pub async fn reader(world: &World, mut random: Rng) {
                 let (began, missing) = (Instant::now(), format!("/items/-{}", random.u32(1..500)));
                 world.judge.answered(instance, began, http.send(instance, "GET", &missing, None).await);
             }
+            // Seldom read, so that a changed row is often still to be refilled when Redis goes back in time.
+            70..150 => http.read(instance, random.usize(1..=ROWS), false, Some(("x-tenant", "c"))).await,
             _ => http.read(instance, row, false, None).await,
         }
         if http.open[instance].is_none() {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use seawall::demo::{LocalRedis, Signal};
 
 use super::judge::Part;
-use super::world::{INSTANCES, Servers, World};
+use super::world::{INSTANCES, MAX_STALENESS, Servers, World};
 use crate::harness::{Database, Relay, redis, replicate, until};
 
 #[derive(Clone, Copy, Debug, strum::VariantArray)]
@@ -80,11 +80,18 @@ impl Fault {
                 a_while().await;
             }
             Self::FailRedisOver => {
+                servers.healed().await;
                 let replica = LocalRedis::start(&[]).await.unwrap();
                 replicate(&replica, &servers.redis).await;
                 redis::<()>(&replica, "REPLICAOF NO ONE").await;
-                a_while().await;
-                servers.to_redis.iter().for_each(|relay| relay.retarget(replica.port()));
+                tokio::time::sleep(MAX_STALENESS + length).await;
+                // The instances find the new server one by one. Until the leader has, nobody mends it.
+                for next in 1..=INSTANCES {
+                    let relay = &servers.to_redis[(victim + next) % INSTANCES];
+                    relay.retarget(replica.port());
+                    relay.hang_up();
+                    tokio::time::sleep(length / 4).await;
+                }
                 servers.redis = replica;
             }
             Self::FreezePostgres => {
