@@ -25,10 +25,11 @@ BROWSER = [
 ]
 
 
-def contenders(rig: Rig, ttl: int, config: str = ROUTE) -> dict[str, Server]:
+def contenders(rig: Rig, ttl: int, config: str = ROUTE, buffer: int = 16 << 10) -> dict[str, Server]:
     rig.open_shop()
     origin = static_origin(rig).url
-    return {"seawall": rig.seawall("cache.memory = '1GiB'\n" + config, origin), **all_peers(rig, origin, ttl)}
+    seawall = rig.seawall("cache.memory = '1GiB'\n" + config, origin)
+    return {"seawall": seawall, **all_peers(rig, origin, ttl, buffer)}
 
 
 def warmed(
@@ -53,7 +54,7 @@ def hits_1k(rig: Rig) -> None:
 
 def hits_64k(rig: Rig) -> None:
     """Memory hits of 64 KiB."""
-    servers = contenders(rig, 3600)
+    servers = contenders(rig, 3600, buffer=128 << 10)
     race(rig, servers, warmed(rig, servers, "/64/"))
 
 
@@ -82,7 +83,10 @@ def pass_through(rig: Rig) -> None:
 
 def misses(rig: Rig) -> None:
     """Requests for keys never seen before, each fetched and stored."""
-    race(rig, contenders(rig, 3600), "/1/%d")
+    servers = contenders(rig, 3600)
+    config = "cache.memory = '1GiB'\nredis.timeout = '5s'\n" + ROUTE
+    servers["seawall with Redis"] = rig.seawall(config, static_origin(rig).url, fleet="bench")
+    race(rig, servers, "/1/%d")
 
 
 def redis_hits(rig: Rig) -> None:
