@@ -78,7 +78,7 @@ def hit_ratio(rig: Rig) -> None:
     server = rig.seawall(f"cache.memory = '{room * cache['bytes'] // cache['entries']}B'\n" + PRODUCTS)
     run = json.loads(output(rig.load("replay", paths, "--url", server.url, "-c1")))["runs"][0]
     held = server.status()["cache"]["entries"]
-    rig.record("seawall", hit_percent=100 * run["hits"] / run["reads"], entries=held)
+    rig.record("seawall", hit_percent=100 * run["hits"] / run["reads"], entries=held, requests=run["reads"])
     recent: dict[str, bool] = {}
     hits = 0
     for path in paths.read_text().split()[: run["reads"]]:
