@@ -89,7 +89,7 @@ fn parse_paths(text: &str) -> Result<Vec<Box<str>>> {
         Ok(path.map_or("/".into(), |path| path.to_string().into()))
     };
     let paths = (1..)
-        .zip(text.trim_start_matches('\u{feff}').lines().map(str::trim))
+        .zip(text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).map(str::trim))
         .filter(|(_, line)| !line.is_empty() && !line.starts_with('#'))
         .map(|(number, line)| parse(line).with_context(|| format!("line {number} is wrong")))
         .collect::<Result<Vec<_>>>()?;
@@ -120,6 +120,7 @@ mod tests {
             parse_paths("\u{feff}/a\r\n\r\n# note\r\n  /é b?c=d  \r\nhttps://elsewhere.example/e").unwrap();
         assert_eq!(paths, ["/a", "/%C3%A9%20b?c=d", "/e"].map(Box::<str>::from));
         assert_eq!(parse_paths("/a\n\nGET /b").unwrap_err().to_string(), "line 3 is wrong");
+        assert_eq!(parse_paths("/a\r/b\r").unwrap(), ["/a", "/b"].map(Box::<str>::from));
         assert!(parse_paths("# nothing\n").is_err());
     }
 }
