@@ -2,7 +2,7 @@
 //!
 //! A dependency too many costs hit rate and one too few serves stale answers, so every neighbour is listed.
 
-use super::names::{column_called, table_called, words};
+use super::names::{Tables, column_called, words};
 use super::openapi::Endpoint;
 use crate::config::{Dependency, PathTemplate, Shape, Source};
 use crate::postgres::Outline;
@@ -17,7 +17,7 @@ pub struct Guess<'a> {
 type Filter = Vec<(String, Source)>;
 
 struct Guesses<'a, 't> {
-    tables: &'t [&'a Outline],
+    tables: &'t Tables<'a>,
     endpoint: &'t Endpoint,
     made: Vec<Guess<'a>>,
 }
@@ -26,7 +26,7 @@ struct Guesses<'a, 't> {
 pub fn dependencies<'a>(
     endpoint: &Endpoint,
     path: &PathTemplate,
-    tables: &[&'a Outline],
+    tables: &Tables<'a>,
 ) -> Option<Vec<Guess<'a>>> {
     let mut named = resources(path, tables)?;
     let (table, mut filter) = named.pop()?;
@@ -37,11 +37,11 @@ pub fn dependencies<'a>(
     if let Some((parent, parent_filter)) = named.last() {
         // With another way between the two, such as a link table, the list may not be the foreign key's.
         let linked =
-            tables.iter().any(|link| is_link(link) && link.refers_to(parent) && link.refers_to(table));
+            tables.all.iter().any(|link| is_link(link) && link.refers_to(parent) && link.refers_to(table));
         if filter.is_empty() && !linked && parent.oid != table.oid {
             filter = through(table, parent, parent_filter).unwrap_or_default();
         }
-        for link in tables.iter().filter(|link| link.refers_to(parent) && link.refers_to(table)) {
+        for link in tables.all.iter().filter(|link| link.refers_to(parent) && link.refers_to(table)) {
             let reason = format!("it links {} to {}", parent.name, table.name);
             guesses.add(link, through(link, parent, parent_filter).unwrap_or_default(), &reason);
         }
@@ -57,13 +57,13 @@ pub fn dependencies<'a>(
 }
 
 /// The tables that a path names, from left to right, each with the parameters that follow it.
-fn resources<'a>(path: &PathTemplate, tables: &[&'a Outline]) -> Option<Vec<(&'a Outline, Filter)>> {
+fn resources<'a>(path: &PathTemplate, tables: &Tables<'a>) -> Option<Vec<(&'a Outline, Filter)>> {
     let mut named: Vec<(&Outline, Filter)> = Vec::new();
     let mut parameters = path.parameters().iter();
     let mut on_table = false;
     for segment in path.as_str().split('/').filter(|segment| !segment.is_empty()) {
         if !segment.contains('{') {
-            let table = table_called(segment.trim_end_matches(".json"), tables);
+            let table = tables.called(segment.trim_end_matches(".json"));
             on_table = table.is_some();
             named.extend(table.map(|table| (table, Vec::new())));
         } else if let (Some(parameter), Some((table, filter)), true) =
@@ -127,11 +127,11 @@ impl<'a> Guesses<'a, '_> {
     }
 
     fn add_children(&mut self, table: &'a Outline, filter: &Filter) {
-        for &child in self.tables.iter().filter(|child| child.refers_to(table)) {
+        for &child in self.tables.all.iter().filter(|child| child.refers_to(table)) {
             let rows = through(child, table, filter).unwrap_or_default();
             self.add_neighbour(child, rows, &format!("it refers to {}", table.name));
             // An order shows the products of its lines, whatever key the lines have.
-            for far in self.tables.iter().filter(|far| far.oid != table.oid && child.refers_to(far)) {
+            for far in self.tables.all.iter().filter(|far| far.oid != table.oid && child.refers_to(far)) {
                 self.add_neighbour(far, Vec::new(), &format!("{} refers to it", child.name));
             }
         }
@@ -141,7 +141,7 @@ impl<'a> Guesses<'a, '_> {
     fn add_parents(&mut self, table: &'a Outline) {
         let (mut seen, mut next) = (vec![table], 0);
         while let Some(&child) = seen.get(next) {
-            for &parent in self.tables.iter().filter(|parent| child.refers_to(parent)) {
+            for &parent in self.tables.all.iter().filter(|parent| child.refers_to(parent)) {
                 self.add_neighbour(parent, Vec::new(), &format!("{} refers to it", child.name));
                 if seen.iter().all(|known| known.oid != parent.oid) {
                     seen.push(parent);
@@ -153,7 +153,7 @@ impl<'a> Guesses<'a, '_> {
 
     fn add_named_in_response(&mut self) {
         for name in self.endpoint.fields.iter().chain(&self.endpoint.query) {
-            if let Some(table) = table_called(name, self.tables)
+            if let Some(table) = self.tables.called(name)
                 && self.made.iter().all(|known| known.table.oid != table.oid)
             {
                 self.add(table, Vec::new(), &format!("the API has a field or filter `{name}`"));

@@ -74,13 +74,13 @@ pub async fn draft(database: &Database, wishes: Wishes) -> Result<Draft, Problem
     let (origin, postgres) = (string(&wishes.origin.to_string()), string(&wishes.postgres_url));
     let text = format!("{PREAMBLE}\n[origin]\nurl = {origin}\n\n[postgres]\nurl = {postgres}\n\n{OPTIONS}");
     let mut draft = Draft { text, cached: 0, uncached: 0 };
-    let mut taken = matchit::Router::new();
+    let (named, mut taken) = (names::Tables::new(&tables), matchit::Router::new());
     for mut endpoint in wishes.endpoints.unwrap_or_else(|| conventional(&tables)) {
         let slash = if wishes.trailing_slash && !endpoint.path.ends_with('/') { "/" } else { "" };
         endpoint.path = format!("{}{}{slash}", wishes.prefix, endpoint.path);
         match endpoint.path.parse::<PathTemplate>() {
             Ok(path) if taken.insert(path.outline(), ()).is_ok() => {
-                draft.route(&path, guess::dependencies(&endpoint, &path, &tables), &obstacles);
+                draft.route(&path, guess::dependencies(&endpoint, &path, &named), &obstacles);
             }
             Ok(_) => draft.skip(&endpoint.path, "it overlaps an earlier route"),
             Err(reason) => draft.skip(&endpoint.path, &reason),

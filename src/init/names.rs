@@ -1,5 +1,7 @@
 //! Guesses which table a word in a URL or a response stands for.
 
+use std::collections::HashMap;
+
 use crate::postgres::Outline;
 
 /// The singular words of a name in any case style: `orderLines`, `order-line` and `ORDER_LINES` all give the same.
@@ -39,22 +41,34 @@ fn stem(word: &str) -> String {
 /// Ways to compare two names, the strictest first.
 const READINGS: [fn(&str) -> Vec<String>; 2] = [spelling, words];
 
-/// The table of that name, or else the only one that has it behind a prefix, as Django's `shop_product` does.
-pub fn table_called<'a>(name: &str, tables: &[&'a Outline]) -> Option<&'a Outline> {
-    let called = |skip: usize| {
-        READINGS.iter().find_map(|read| {
-            let wanted = read(name).concat();
-            let fits = |table: &&Outline| {
-                read(&table.name.name)
-                    .get(skip..)
-                    .is_some_and(|own| !own.is_empty() && own.concat() == wanted)
-            };
-            Some(tables.iter().copied().filter(fits).collect::<Vec<_>>()).filter(|found| !found.is_empty())
-        })
-    };
-    match called(0) {
-        Some(found) => found.first().copied(),
-        None => called(1).filter(|found| found.len() == 1)?.pop(),
+/// A schema's tables, with each name read once.
+pub struct Tables<'a> {
+    pub all: &'a [&'a Outline],
+    /// By the words skipped, the index into `READINGS`, and the words that are left.
+    by_name: HashMap<(usize, usize, String), Vec<&'a Outline>>,
+}
+
+impl<'a> Tables<'a> {
+    pub fn new(all: &'a [&'a Outline]) -> Self {
+        let mut by_name: HashMap<_, Vec<_>> = HashMap::new();
+        for &table in all {
+            for (reading, read) in READINGS.iter().enumerate() {
+                let own = read(&table.name.name);
+                for skip in 0..own.len().min(2) {
+                    by_name.entry((skip, reading, own[skip..].concat())).or_default().push(table);
+                }
+            }
+        }
+        Self { all, by_name }
+    }
+
+    /// The table of that name, or else the only one that has it behind a prefix, as Django's `shop_product` does.
+    pub fn called(&self, name: &str) -> Option<&'a Outline> {
+        let called = |skip: usize| {
+            let mut readings = READINGS.iter().enumerate();
+            readings.find_map(|(reading, read)| self.by_name.get(&(skip, reading, read(name).concat())))
+        };
+        called(0).or_else(|| called(1).filter(|found| found.len() == 1))?.first().copied()
     }
 }
 
