@@ -5,6 +5,8 @@ from tempfile import TemporaryDirectory
 
 from .rig import ON_PROXY_CORE, Rig, Server, free_port
 
+# HAProxy's default.
+BUFFER = 16 << 10
 # What Varnish logs of each request to shared memory. Leaving it out makes hits a fifth faster.
 VARNISH_LOG = """ReqHeader ReqUnset ReqMethod ReqURL ReqProtocol ReqStart ReqAcct RespHeader RespUnset
     RespProtocol RespStatus RespReason BereqHeader BereqUnset BereqMethod BereqURL BereqProtocol BereqAcct
@@ -71,7 +73,7 @@ def haproxy(rig: Rig, origin: str, ttl: int, buffer: int) -> Server:
     return rig.spawn([*ON_PROXY_CORE, "haproxy", "-db", "-f", rig.file("\n".join(lines) + "\n")], port)
 
 
-def all_peers(rig: Rig, origin: str, ttl: int, buffer: int = 16 << 10) -> dict[str, Server]:
+def all_peers(rig: Rig, origin: str, ttl: int, buffer: int = BUFFER) -> dict[str, Server]:
     """With a `ttl` of 0 they pass requests through. HAProxy is fastest if a response fits its `buffer`."""
     peers = {peer.__name__: peer(rig, origin, ttl) for peer in (nginx, varnish)}
     return peers | {"haproxy": haproxy(rig, origin, ttl, buffer)}

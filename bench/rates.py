@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from .peers import all_peers, nginx, static_origin
+from .peers import BUFFER, all_peers, nginx, static_origin
 from .rig import Rig, Server, output, route
 from .wrk import interleaved, measure, warm, zipf
 
@@ -25,7 +25,7 @@ BROWSER = [
 ]
 
 
-def contenders(rig: Rig, ttl: int, config: str = ROUTE, buffer: int = 16 << 10) -> dict[str, Server]:
+def contenders(rig: Rig, ttl: int, config: str = ROUTE, buffer: int = BUFFER) -> dict[str, Server]:
     rig.open_shop()
     origin = static_origin(rig).url
     seawall = rig.seawall("cache.memory = '1GiB'\n" + config, origin)

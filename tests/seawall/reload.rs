@@ -1,13 +1,12 @@
 //! A new config takes over while requests go on.
 
-use std::sync::Arc;
-
 use nix::sys::signal::Signal;
+use rustls::crypto::aws_lc_rs::DEFAULT_KX_GROUPS;
 use rustls::pki_types::CertificateDer;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::harness::{ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, merge, respond};
+use crate::harness::{ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, connect_tls, merge, respond};
 
 const PARENTS: (&str, &str) = ("parents", "select parent::text from items where id = $1::int");
 const PARENT_ROUTE: &str = "[[route]]\npath = '/parents/{id}'\ndepends_on = ['items.id = {id}']\n";
@@ -130,12 +129,5 @@ async fn a_renewed_certificate_is_taken_up() {
 }
 
 async fn presents(port: u16, certificate: &CertificateDer<'static>) -> bool {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(certificate.clone()).unwrap();
-    let config =
-        rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-    let config = config.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots);
-    let connector = tokio_rustls::TlsConnector::from(Arc::new(config.with_no_client_auth()));
-    let stream = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
-    connector.connect("localhost".try_into().unwrap(), stream).await.is_ok()
+    connect_tls(port, certificate, DEFAULT_KX_GROUPS, &[]).await.is_ok()
 }

@@ -7,6 +7,7 @@ mod fleet;
 mod origin;
 mod process;
 mod relay;
+mod tls;
 
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ pub use self::fleet::{Fleet, redis, replicate};
 pub use self::origin::{Origin, Seen, respond};
 pub use self::process::{Seawall, command, merge};
 pub use self::relay::Relay;
+pub use self::tls::connect_tls;
 
 /// Generous, since the machine may be busy. No test that passes waits this long.
 pub const DEADLINE: Duration = Duration::from_secs(60);

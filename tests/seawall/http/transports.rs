@@ -1,7 +1,5 @@
 //! HTTP/2, TLS and Unix sockets. One seawall in front of another tries both sides of each.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 use futures_util::future::join_all;
 use http::{Request, Response};
@@ -9,16 +7,14 @@ use http_body_util::{BodyExt, Empty};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::HandshakeKind;
-use rustls::crypto::aws_lc_rs::{DEFAULT_KX_GROUPS, default_provider, kx_group};
-use rustls::crypto::{CryptoProvider, SupportedKxGroup};
+use rustls::crypto::aws_lc_rs::{DEFAULT_KX_GROUPS, kx_group};
 use tempfile::TempDir;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
-use tokio_rustls::client::TlsStream;
 
 use super::wire::{Wire, WireOrigin, soon};
 use super::{answering, proxy_to};
+use crate::harness::connect_tls;
 
 /// A self-signed certificate for `localhost`.
 struct Certificate {
@@ -33,23 +29,6 @@ impl Certificate {
         std::fs::write(directory.path().join("cert"), made.cert.pem()).unwrap();
         std::fs::write(directory.path().join("key"), made.signing_key.serialize_pem()).unwrap();
         Self { directory, der: made.cert.der().clone() }
-    }
-
-    async fn connect(
-        &self,
-        port: u16,
-        groups: &[&'static dyn SupportedKxGroup],
-        protocols: &[&str],
-    ) -> TlsStream<TcpStream> {
-        let mut roots = rustls::RootCertStore::empty();
-        roots.add(self.der.clone()).unwrap();
-        let provider = CryptoProvider { kx_groups: groups.into(), ..default_provider() };
-        let config = rustls::ClientConfig::builder_with_provider(provider.into());
-        let config = config.with_safe_default_protocol_versions().unwrap();
-        let mut config = config.with_root_certificates(roots).with_no_client_auth();
-        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
-        let tcp = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
-        TlsConnector::from(Arc::new(config)).connect("localhost".try_into().unwrap(), tcp).await.unwrap()
     }
 
     fn served(&self) -> String {
@@ -99,7 +78,9 @@ async fn http2_clients_share_the_cache_and_reach_an_http1_origin() {
 async fn tls_clients_are_offered_http2() {
     let certificate = Certificate::new();
     let (sea, origin) = answering(&[], &certificate.served()).await;
-    let offer = async |protocols: &[&str]| certificate.connect(sea.port, DEFAULT_KX_GROUPS, protocols).await;
+    let offer = async |protocols: &[&str]| {
+        connect_tls(sea.port, &certificate.der, DEFAULT_KX_GROUPS, protocols).await.unwrap()
+    };
     assert_eq!(offer(&["http/1.0"]).await.get_ref().1.alpn_protocol(), Some(b"http/1.0".as_slice()));
     let tls = offer(&["h2", "http/1.1"]).await;
     assert_eq!(tls.get_ref().1.alpn_protocol(), Some(b"h2".as_slice()));
@@ -112,7 +93,7 @@ async fn a_tls_handshake_takes_the_key_share_that_the_client_opens_with() {
     let certificate = Certificate::new();
     let (sea, _origin) = answering(&[], &certificate.served()).await;
     for first in [kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1] {
-        let tls = certificate.connect(sea.port, &[first, kx_group::SECP384R1], &[]).await;
+        let tls = connect_tls(sea.port, &certificate.der, &[first, kx_group::SECP384R1], &[]).await.unwrap();
         assert_eq!(tls.get_ref().1.handshake_kind(), Some(HandshakeKind::Full), "{first:?}");
     }
 }
