@@ -15,7 +15,7 @@ def many_tables(rig: Rig) -> None:
     """init, check, and start to live, on a schema of many tables with a route for each."""
     rig.open_shop()
     origin, made = rig.shop["origin"], 0
-    for tables in rig.size(100, 5), rig.size(1_000, 20):
+    for tables in rig.size(100, 5), rig.size(1_000, 20), rig.size(10_000, 40):
         for first in range(made, tables, 5):
             rig.sql("".join(f"create table t{n} (id int primary key);" for n in range(first, first + 5)))
         made, config = tables, rig.dir / f"{tables}.toml"
