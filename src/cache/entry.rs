@@ -35,7 +35,7 @@ pub struct Fence {
     /// The response reflects every commit before this.
     pub as_of: Moment,
     pub basis: Basis,
-    pub tokens: SmallVec<[Arc<Token>; USUAL_TOKENS]>,
+    pub tokens: SmallVec<Arc<Token>, USUAL_TOKENS>,
 }
 
 /// The request headers that the response's `Vary` ties it to.

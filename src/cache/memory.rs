@@ -40,7 +40,7 @@ fn weight(key: &[u8], entry: &Entry) -> u32 {
 }
 
 fn count_hit(entry: &Arc<Entry>) {
-    let _ = entry.hits.fetch_update(Relaxed, Relaxed, |hits| (hits < HITS_TO_STAY).then_some(hits + 1));
+    let _ = entry.hits.try_update(Relaxed, Relaxed, |hits| (hits < HITS_TO_STAY).then_some(hits + 1));
 }
 
 impl Memory {

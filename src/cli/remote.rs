@@ -35,7 +35,7 @@ impl Remote {
         let (address, token) = self.find()?;
         ensure!(!address.contains('@'), "--admin cannot hold credentials: use --token");
         let Target { server, path: prefix } = address.parse().context("--admin is not valid")?;
-        let prefix = prefix.map(|prefix| prefix.to_string()).unwrap_or_default();
+        let prefix = prefix.map_or_default(|prefix| prefix.to_string());
         let path = format!("{}{path}", prefix.trim_end_matches('/'));
         let mut headers = HeaderMap::new();
         if let Some(token) = token {

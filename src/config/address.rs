@@ -81,7 +81,7 @@ pub const NETWORK: Parsed<IpNet> = Parsed("an IP address or a CIDR range", |text
 
 fn unix_path(text: &str) -> Option<PathBuf> {
     let path = text.strip_prefix("unix:")?;
-    Some(path.strip_prefix("//").unwrap_or(path)).filter(|path| !path.is_empty()).map(PathBuf::from)
+    Some(path.trim_prefix("//")).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 fn socket(text: &str) -> Result<SocketAddr, String> {

@@ -84,7 +84,7 @@ impl Node {
 
     /// Copies into each `[[route]]` the `[defaults]` that it does not set itself.
     pub fn with_route_defaults(mut self) -> Self {
-        let mut defaults = self.get("defaults").map(Node::entries).unwrap_or_default().to_vec();
+        let mut defaults = self.get("defaults").map_or_default(Node::entries).to_vec();
         let inherited = Policy::names();
         defaults.retain(|default| inherited.contains(&default.key.as_str()));
         if let Value::Table(entries) = &mut self.value

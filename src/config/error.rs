@@ -157,7 +157,7 @@ pub fn is_variable_name(name: &str) -> bool {
 
 /// Whether a value is written as `"${NAME}"`, which says where a secret is and nothing of it.
 fn is_lone_variable(written: &str) -> bool {
-    let name = written.trim_matches(['"', '\'']).strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
+    let name = written.trim_matches(['"', '\'']).strip_circumfix("${", '}');
     name.is_some_and(is_variable_name)
 }
 

@@ -37,7 +37,7 @@ impl FromStr for Pattern {
         let parts = text.split_once("{}").filter(|(_, after)| !after.contains("{}"));
         let (before, after) =
             parts.ok_or_else(|| format!("{text:?} needs exactly one {{}}, where the value is"))?;
-        let fixed = [before.strip_prefix('*').unwrap_or(before), after.strip_suffix('*').unwrap_or(after)];
+        let fixed = [before.trim_prefix('*'), after.trim_suffix('*')];
         if before == "*" || after == "*" || fixed.iter().any(|text| text.contains('*')) {
             return Err(format!("in {text:?}, a * must be at one end, with fixed text between it and {{}}"));
         }

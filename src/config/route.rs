@@ -251,7 +251,7 @@ fn check_route(mut route: Route, table: &Node) -> Result<Route, Problem> {
         ));
     }
     route.infers_dependencies = declared.is_none() && route.cache;
-    for (dependency, node) in route.depends_on.iter().zip(declared.map(Node::items).unwrap_or_default()) {
+    for (dependency, node) in route.depends_on.iter().zip(declared.map_or_default(Node::items)) {
         dependency.sources.iter().try_for_each(|source| route.check_source(source, node))?;
     }
     if let Some(guard) = &route.guard {

@@ -238,7 +238,7 @@ fn check_redis(redis: Redis, table: &Node) -> Result<Redis, Problem> {
 }
 
 fn check_config(mut config: Config, root: &Node) -> Result<Config, Problem> {
-    let tables = root.get("route").map(Node::items).unwrap_or_default();
+    let tables = root.get("route").map_or_default(Node::items);
     let add_postgres = "add [postgres] with url = \"${DATABASE_URL}\"";
     let add_origin = "add [origin] with url = \"http://127.0.0.1:3000\", or wherever the API listens";
     if config.origin.is_none() && config.routes.is_empty() {

@@ -110,7 +110,7 @@ impl Source {
     pub(super) fn is_called(&self, name: &str) -> bool {
         match self {
             Self::Path(own) => own == name,
-            Self::Query(own) => own == name.strip_prefix('?').unwrap_or(name),
+            Self::Query(own) => own == name.trim_prefix('?'),
             Self::Header(own) => name.strip_prefix("header.").is_some_and(|name| own == name),
             Self::Host => name == "host",
             Self::Jwt(claim) => name.strip_prefix("jwt.") == Some(claim),

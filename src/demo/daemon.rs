@@ -32,7 +32,7 @@ impl Daemon {
     }
 
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+        String::from_utf8_lossy_owned(fs::read(&self.log).unwrap_or_default())
     }
 
     pub async fn wait_until(&mut self, ready: impl Fn(&Self) -> bool) -> Result<()> {
@@ -96,5 +96,5 @@ impl Drop for Daemon {
 
 /// The directories of `PATH`, in order.
 pub fn path_dirs() -> Vec<PathBuf> {
-    std::env::var_os("PATH").map(|path| std::env::split_paths(&path).collect()).unwrap_or_default()
+    std::env::var_os("PATH").map_or_default(|path| std::env::split_paths(&path).collect())
 }

@@ -74,7 +74,7 @@ impl LocalPostgres {
 
     /// What the server has logged since it last started.
     pub fn log(&self) -> String {
-        self.server.as_ref().map(Daemon::log).unwrap_or_default()
+        self.server.as_ref().map_or_default(Daemon::log)
     }
 
     async fn trusting() -> Result<Self> {

@@ -55,7 +55,7 @@ impl LocalPostgres {
 
     /// Connects as the superuser.
     pub fn url(&self) -> String {
-        let password = self.password.as_ref().map(|password| format!(":{password}")).unwrap_or_default();
+        let password = self.password.as_ref().map_or_default(|password| format!(":{password}"));
         format!("postgres://postgres{password}@127.0.0.1:{}/postgres", self.port)
     }
 

@@ -39,7 +39,7 @@ impl LocalRedis {
     }
 
     pub fn url(&self) -> String {
-        let login = self.password.as_ref().map(|password| format!("default:{password}@")).unwrap_or_default();
+        let login = self.password.as_ref().map_or_default(|password| format!("default:{password}@"));
         format!("{}://{login}127.0.0.1:{}", self.scheme, self.port)
     }
 

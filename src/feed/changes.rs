@@ -158,7 +158,7 @@ impl Rule {
         layout: &[ColumnInfo],
         value_at: impl Fn(usize) -> Option<&'a pg_walstream::protocol::ColumnData>,
     ) -> Key {
-        let mut values = SmallVec::<[&str; 4]>::new();
+        let mut values = SmallVec::<&str, 4>::new();
         for column in &self.columns {
             let index =
                 layout.iter().position(|sent| *sent.name == column.name && sent.type_id == column.type_oid);

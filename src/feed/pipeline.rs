@@ -8,7 +8,6 @@
 //!
 //! `read` is in `reader.rs`. One more stage, in `health.rs`, watches for a failover.
 
-use std::convert::Infallible;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -46,7 +45,7 @@ pub struct Pipeline<'a, S> {
     pace: Pace,
 }
 
-pub type Ended = Result<Infallible, Problem>;
+pub type Ended = Result<!, Problem>;
 
 impl<'a, S: Sink> Pipeline<'a, S> {
     pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64) -> Self {

@@ -58,7 +58,7 @@ impl Session {
             Stream::open(settings, &mut sql, &server, resume.as_ref().map(|resume| resume.position)).await?;
         // A crash ends every connection. The survey uses the first one again, so all belong to one history.
         let (sampler, watcher) = (settings.database.connect().await?, settings.database.connect().await?);
-        let inherited = resume.filter(|_| stream.resumed).map(|resume| resume.plan).unwrap_or_default();
+        let inherited = resume.filter(|_| stream.resumed).map_or_default(|resume| resume.plan);
         let stamp = stamp.filter(|_| !stream.resumed);
         let survey = Survey::new(sql, catalog, &settings.name, history, inherited, stamp);
         tracing::info!(

@@ -237,7 +237,7 @@ impl Survey {
             tracing::error!("cannot follow {}: {problem}", want.shape);
         }
         let decoding = decoding.ok();
-        let types = decoding.as_ref().map(|decoding| decoding.rule.types.clone()).unwrap_or_default();
+        let types = decoding.as_ref().map_or_default(|decoding| decoding.rule.types.clone());
         let relations = table.leaves().map(|leaf| leaf.bare_name.clone()).collect();
         let followed = Followed { want: want.clone(), fingerprint, relations, types, generation };
         self.shapes.insert(id, Tracked { followed, decoding, horizon });

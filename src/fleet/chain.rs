@@ -39,7 +39,7 @@ impl Head {
     }
 
     fn text(head: Option<Self>) -> String {
-        head.map(|head| format!("{}:{}", head.term, head.count)).unwrap_or_default()
+        head.map_or_default(|head| format!("{}:{}", head.term, head.count))
     }
 
     /// Whether a Redis at this head has done every delete up to `other`.
@@ -119,9 +119,7 @@ pub async fn append(
         call.key(keys.token(*tag));
     }
     call.arg(Head::text(after)).arg(Head::text(Some(head))).arg(encode(record)).arg(record.batch.position);
-    call.arg(record.batch.plan.as_ref().map(encode).unwrap_or_default())
-        .arg(LENGTH)
-        .arg(LIFETIME.as_millis() as u64);
+    call.arg(record.batch.plan.as_ref().map_or_default(encode)).arg(LENGTH).arg(LIFETIME.as_millis() as u64);
     call.invoke_async(&mut redis).await
 }
 

@@ -51,9 +51,7 @@ impl Keys {
         let parts = str::from_utf8(key).ok().and_then(|key| key.strip_prefix(name)?.strip_prefix(":v"));
         let mut parts = parts.unwrap_or_default().split(':');
         let is_hex = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit());
-        let is_slot = |text: &str| {
-            text.len() == 34 && text.strip_prefix('{').and_then(|it| it.strip_suffix('}')).is_some_and(is_hex)
-        };
+        let is_slot = |text: &str| text.len() == 34 && text.strip_circumfix('{', '}').is_some_and(is_hex);
         parts.next().is_some_and(|format| format.parse::<u32>().is_ok())
             && match (parts.next(), parts.next(), parts.next()) {
                 (Some("{feed}"), Some(_), _) => true,

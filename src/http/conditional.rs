@@ -32,7 +32,7 @@ pub fn is_not_modified(request: &HeaderMap, stored: &HeaderMap) -> bool {
 
 /// The part of an entity tag that weak comparison looks at (RFC 9110 §8.8.3.2).
 fn opaque(tag: &[u8]) -> &[u8] {
-    tag.strip_prefix(b"W/").unwrap_or(tag)
+    tag.trim_prefix(b"W/")
 }
 
 /// Whether a `Range` applies, given the request's `If-Range` (RFC 9110 §13.1.5).

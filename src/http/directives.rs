@@ -22,7 +22,7 @@ fn cache_control(headers: &HeaderMap) -> impl Iterator<Item = (String, Option<Du
     fields::members(headers, &CACHE_CONTROL).map(|member| {
         let (name, argument) = fields::split_once(member, b'=');
         let argument = argument.unwrap_or_default();
-        let unquoted = argument.strip_prefix(b"\"").and_then(|rest| rest.strip_suffix(b"\""));
+        let unquoted = argument.strip_circumfix(b"\"", b"\"");
         (
             String::from_utf8_lossy(name.trim_ascii()).to_ascii_lowercase(),
             seconds(unquoted.unwrap_or(argument)),

@@ -49,7 +49,7 @@ pub fn strip_connection_options(headers: &mut HeaderMap) {
 
 /// Removes every header that is about one connection (§7.6.1, RFC 9111 §3.1).
 pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
-    let present: SmallVec<[HeaderName; 4]> =
+    let present: SmallVec<HeaderName, 4> =
         headers.keys().filter(|name| is_hop_by_hop(name.as_str().as_bytes())).cloned().collect();
     if present.contains(&CONNECTION) {
         strip_connection_options(headers);

@@ -46,7 +46,7 @@ pub struct Limiter {
 }
 
 /// The limits that one request counts against, and as whom.
-pub struct Charges(SmallVec<[(usize, Client); 2]>);
+pub struct Charges(SmallVec<(usize, Client), 2>);
 
 /// A limit is used up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,7 +107,7 @@ impl Limiter {
             Some((index, Client::of(&rule.limit.by, &request.headers, peer, &self.trusted_proxies)))
         };
         // The narrower limit goes first, so that a client it refuses keeps its allowance for the rest of the API.
-        let charges: SmallVec<_> =
+        let charges: SmallVec<_, _> =
             route.into_iter().chain([self.rules.len() - 1]).filter_map(charge).collect();
         (!charges.is_empty()).then_some(Charges(charges))
     }

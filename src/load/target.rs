@@ -1,6 +1,7 @@
 //! A URL to load: the server, and a path with a place for the key.
 
 use std::fmt;
+use std::fmt::NumBuffer;
 use std::net::IpAddr;
 use std::str::FromStr;
 
@@ -76,7 +77,7 @@ impl fmt::Display for Template {
 }
 
 pub fn fill(text: &str, key: u64) -> String {
-    text.replace(KEY, itoa::Buffer::new().format(key))
+    text.replace(KEY, key.format_into(&mut NumBuffer::new()))
 }
 
 impl FromStr for Target {

@@ -1,6 +1,7 @@
 //! Bounding the work that a backend is given. Knows nothing of HTTP, so it serves SQL routes too.
 
 use std::collections::BTreeMap;
+use std::mem::DropGuard;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -197,15 +198,8 @@ impl Gate {
     }
 
     async fn queue(&self, share: Option<&Arc<Semaphore>>, limits: Limits) -> Option<Slots> {
-        struct Place<'a>(&'a AtomicUsize);
-        impl Drop for Place<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Relaxed);
-            }
-        }
-
-        self.queued.fetch_update(Relaxed, Relaxed, |n| (n < limits.max_queue).then_some(n + 1)).ok()?;
-        let _place = Place(&self.queued);
+        self.queued.try_update(Relaxed, Relaxed, |n| (n < limits.max_queue).then_some(n + 1)).ok()?;
+        let _place = DropGuard::new(&self.queued, |queued| _ = queued.fetch_sub(1, Relaxed));
         let turn = async {
             let share = match share {
                 Some(share) => Some(share.clone().acquire_owned().await.ok()?),

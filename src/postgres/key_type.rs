@@ -6,7 +6,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-pub type Canonical = SmallVec<[u8; 64]>;
+pub type Canonical = SmallVec<u8, 64>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum KeyType {
@@ -41,9 +41,9 @@ impl KeyType {
     pub fn canonical(self, text: &str, out: &mut Canonical) -> Option<()> {
         match self {
             Self::Number => number(text, out)?,
-            Self::Uuid => out.extend_from_slice(uuid::Uuid::try_parse(text).ok()?.as_bytes()),
-            Self::Text => out.extend_from_slice(text.as_bytes()),
-            Self::PaddedText => out.extend_from_slice(text.trim_end_matches(' ').as_bytes()),
+            Self::Uuid => out.extend_from_slice_copy(uuid::Uuid::try_parse(text).ok()?.as_bytes()),
+            Self::Text => out.extend_from_slice_copy(text.as_bytes()),
+            Self::PaddedText => out.extend_from_slice_copy(text.trim_end_matches(' ').as_bytes()),
             Self::CaselessText => caseless(text, out),
             Self::Boolean => out.push(match text.to_ascii_lowercase().as_str() {
                 "t" | "true" | "1" => 1,
@@ -53,7 +53,7 @@ impl KeyType {
             Self::Date => {
                 let fits = |(byte, mask): (u8, u8)| byte == mask || mask == b'0' && byte.is_ascii_digit();
                 (text.len() == 10 && text.bytes().zip(*b"0000-00-00").all(fits)).then_some(())?;
-                out.extend_from_slice(text.as_bytes());
+                out.extend_from_slice_copy(text.as_bytes());
             }
         }
         Some(())
@@ -65,7 +65,7 @@ impl KeyType {
 fn number(text: &str, out: &mut Canonical) -> Option<()> {
     let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
     let value: i128 = whole.parse().ok()?;
-    fraction.bytes().all(|digit| digit == b'0').then(|| out.extend_from_slice(&value.to_le_bytes()))
+    fraction.bytes().all(|digit| digit == b'0').then(|| out.extend_from_slice_copy(&value.to_le_bytes()))
 }
 
 /// `citext` compares `lower()` in the database's locale. Folding down and then up joins all that any locale
@@ -77,7 +77,7 @@ fn caseless(text: &str, out: &mut Canonical) {
             'Ì' | 'Í' | 'Ĩ' => 'I',
             other => other,
         };
-        out.extend_from_slice(folded.encode_utf8(&mut [0; 4]).as_bytes());
+        out.extend_from_slice_copy(folded.encode_utf8(&mut [0; 4]).as_bytes());
     }
 }
 

@@ -111,7 +111,7 @@ pub enum Problem {
 }
 
 fn suggest(nearest: &Option<String>) -> String {
-    nearest.as_ref().map(|name| format!(" (the nearest is {name})")).unwrap_or_default()
+    nearest.as_ref().map_or_default(|name| format!(" (the nearest is {name})"))
 }
 
 impl Problem {

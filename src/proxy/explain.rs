@@ -106,7 +106,7 @@ impl Proxy {
         if let Some(host) = uri.authority().and_then(|host| HeaderValue::try_from(host.as_str()).ok()) {
             request.headers.entry(HOST).or_insert(host);
         }
-        request.uri = uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        request.uri = uri.path_and_query().cloned().map_or_default(Uri::from);
         let (client, route) =
             (Client { peer: None, tls: self.config.tls.is_some() }, self.router.find(&request.uri));
         Ok(Visit { request, client, began: Moment::now(), route, standing: Standing::Anonymous })

@@ -100,7 +100,7 @@ impl Proxy {
 
     /// What a change to a row would invalidate, if only these of its values were known.
     fn row_tags(&self, table: &TableName, values: &[(String, String)]) -> Result<Vec<Tag>, String> {
-        let plan = self.core.feed.as_ref().map(|feed| feed.plan()).unwrap_or_default();
+        let plan = self.core.feed.as_ref().map_or_default(|feed| feed.plan());
         let mut tags = vec![];
         for (id, followed) in &plan.shapes {
             let shape = &followed.want.shape;

@@ -1,5 +1,6 @@
 //! Why a request was answered as it was. One enum drives `Cache-Status`, the log, the metrics and `explain`.
 
+use std::fmt::NumBuffer;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
@@ -119,7 +120,7 @@ impl Reason {
         static WITHOUT_TTL: LazyLock<Vec<String>> =
             LazyLock::new(|| Reason::VARIANTS.iter().map(|reason| reason.member("", "")).collect());
         let member = match ttl {
-            Some(ttl) => HeaderValue::try_from(self.member("; ttl=", itoa::Buffer::new().format(ttl))),
+            Some(ttl) => HeaderValue::try_from(self.member("; ttl=", ttl.format_into(&mut NumBuffer::new()))),
             None => HeaderValue::from_maybe_shared(Bytes::from(WITHOUT_TTL[self as usize].as_str())),
         };
         headers.append(&CACHE_STATUS, member.expect("it is all ASCII"));

@@ -34,9 +34,9 @@ type Field<'a> = (&'a str, &'a [u8]);
 #[derive(Default)]
 pub(super) struct Distinct<'a> {
     pub host: &'a [u8],
-    pub keyed: SmallVec<[Field<'a>; 8]>,
+    pub keyed: SmallVec<Field<'a>, 8>,
     /// Each cookie is a field of its own, since HTTP/2 may send it on a line of its own.
-    pub credentials: SmallVec<[Field<'a>; 4]>,
+    pub credentials: SmallVec<Field<'a>, 4>,
 }
 
 impl<'a> Distinct<'a> {

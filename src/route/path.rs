@@ -90,7 +90,7 @@ fn check_unusual(path: &str, routes: &[usize], paths: &Paths) -> Result<(), Ambi
 
 /// Express and ASP.NET take `/products/MINE` for `/products/mine`, not for the product `MINE`.
 fn check_case(path: &str, routes: &[usize], paths: &Paths) -> Result<(), Ambiguity> {
-    let mut lower = SmallVec::<[u8; 256]>::from_slice(path.as_bytes());
+    let mut lower = SmallVec::<u8, 256>::from(path.as_bytes());
     lower.make_ascii_lowercase();
     match str::from_utf8(&lower) {
         Ok(lower) if paths.ignoring_case(lower) == Some(routes) => Ok(()),
@@ -100,7 +100,7 @@ fn check_case(path: &str, routes: &[usize], paths: &Paths) -> Result<(), Ambigui
 
 /// The routes of a path once its trailing slash is removed, or one is added, for an origin that ignores case.
 pub fn with_other_ending<'a>(path: &str, paths: &'a Paths) -> Option<&'a [usize]> {
-    let mut other: SmallVec<[u8; 256]> = percent_decode_str(path).collect();
+    let mut other: SmallVec<u8, 256> = percent_decode_str(path).collect();
     other.make_ascii_lowercase();
     if path.ends_with('/') {
         other.pop();

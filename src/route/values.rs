@@ -17,7 +17,7 @@ use super::{Match, Router, jwt, response};
 use crate::config::{Credentials, Dependency, Source};
 
 /// Decoded text, one for each of a shape's columns.
-pub type Values<'a> = SmallVec<[Cow<'a, str>; 2]>;
+pub type Values<'a> = SmallVec<Cow<'a, str>, 2>;
 
 /// Why a SQL parameter has no value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

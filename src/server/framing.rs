@@ -10,7 +10,7 @@ const ENCODING: &[u8] = b"transfer-encoding:";
 #[derive(Default)]
 pub struct Head {
     /// The start of a line whose end has not come yet.
-    partial: smallvec::SmallVec<[u8; ENCODING.len()]>,
+    partial: smallvec::SmallVec<u8, { ENCODING.len() }>,
     begun: bool,
     ended: bool,
     has_length: bool,

@@ -1,6 +1,5 @@
 //! Calling the handler for hyper, with no allocation.
 
-use std::convert::Infallible;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -28,7 +27,7 @@ pub struct Service<H> {
 
 impl<H: Handler> hyper::service::Service<Request<Incoming>> for Service<H> {
     type Response = Response<Outgoing>;
-    type Error = Infallible;
+    type Error = !;
     type Future = Reply<Either<H::Reply, Ready<Response<Body>>>>;
 
     #[inline]
@@ -58,7 +57,7 @@ pin_project! {
 }
 
 impl<F: Future<Output = Response<Body>>> Future for Reply<F> {
-    type Output = Result<Response<Outgoing>, Infallible>;
+    type Output = Result<Response<Outgoing>, !>;
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {

@@ -46,7 +46,7 @@ async fn a_key_under_constant_writes_has_one_fetch_at_a_time_and_answers_everyon
     let writer = async {
         let (mut sql, mut ticks) =
             (sea.db.session("").await, tokio::time::interval(Duration::from_millis(10)));
-        for version in 0.. {
+        for version in 0..i32::MAX {
             ticks.tick().await;
             sql.run(&format!("update items set name = '{version}' where id = 1")).await;
         }

@@ -128,7 +128,7 @@ pub async fn reader(world: &World, mut random: Rng) {
 /// Each row has one writer, so its versions are committed in order.
 pub async fn writer(world: &World, number: u64, writers: u64, mut random: Rng) {
     let (mut http, mut sql) = (Http::new(world), Sql { world, open: None });
-    for version in 1.. {
+    for version in 1..u64::MAX {
         tokio::time::sleep(PAUSE * 2).await;
         let row =
             std::iter::repeat_with(|| row(&mut random)).find(|row| *row as u64 % writers == number).unwrap();
@@ -158,7 +158,7 @@ pub async fn writer(world: &World, number: u64, writers: u64, mut random: Rng) {
 /// Asks for each new row the moment that its INSERT returns, and then deletes it.
 pub async fn inserter(world: &World, mut random: Rng) {
     let (mut http, mut sql) = (Http::new(world), Sql { world, open: None });
-    for id in ROWS + 1.. {
+    for id in ROWS + 1..usize::MAX {
         tokio::time::sleep(PAUSE).await;
         if sql.write(format!("insert into items values ({id}, 0, 0)"), random.bool()).await {
             let (instance, began) = (world.an_instance(&mut random), Instant::now());
