@@ -73,7 +73,9 @@ impl Instance {
         tokio::spawn(async move { Proxy::follow_statements(&described.proxy).await });
         let handler = {
             let instance = instance.clone();
-            move |request, client: &Arc<server::Client>| instance.proxy.load().handle(request, client)
+            move |request, client: &Arc<server::Client>, refusal| {
+                instance.proxy.load().handle(request, client, refusal)
+            }
         };
         tokio::select! {
             served = tokio::spawn(server.serve(handler, stopping)) => served?,

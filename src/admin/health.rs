@@ -93,11 +93,12 @@ fn route_lack(core: &Core, route: &Route, state: &RouteState) -> Option<Lack> {
         return Some(Lack::Awaited("the feed has not confirmed that it is caught up".into()));
     }
     let key = &route.guard.as_ref()?.shape;
-    match (state.misread.get(), core.guards.get(state.guard?).map(|guard| guard.status())) {
+    let shape = state.guard.as_ref()?.shape;
+    match (state.misread(), core.guards.get(shape).map(|guard| guard.status())) {
         (Some(why), _) => Some(Lack::Problem(why.clone())),
         (_, Some(GuardStatus { ready: true, .. })) => None,
         (_, Some(GuardStatus { problem: Some(why), .. })) => Some(Lack::Problem(why)),
-        (_, None) if plan.shapes.get(&state.guard?)?.types.is_empty() => Some(Lack::Problem(format!(
+        (_, None) if plan.shapes.get(&shape)?.types.is_empty() => Some(Lack::Problem(format!(
             "{key} cannot be guarded: it is a view, a generated column, or of a type with no canonical form. Remove `guard`"
         ))),
         _ => Some(Lack::Awaited(format!("the guard on {key} is being built"))),

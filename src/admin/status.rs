@@ -37,6 +37,7 @@ pub struct Status {
     pub routes: Vec<RouteStatus>,
     /// Requests on no route, by reason.
     pub off_route: BTreeMap<&'static str, u64>,
+    pub off_route_advice: Vec<String>,
     pub shadow: Option<crate::shadow::Report>,
 }
 
@@ -72,6 +73,8 @@ pub struct RouteStatus {
     pub path: String,
     /// Why its entries last only `max_staleness`, or its guard lets everything through.
     pub problem: Option<String>,
+    /// What costs it hits, each with what mends it.
+    pub advice: Vec<String>,
     /// By reason.
     pub requests: BTreeMap<&'static str, u64>,
     pub widened: u64,
@@ -93,6 +96,7 @@ impl Status {
         let route_status = |((route, state), problem): ((&Route, &Arc<RouteState>), _)| RouteStatus {
             path: route.path.to_string(),
             problem,
+            advice: state.advice(route),
             requests: by_reason(&state.tally),
             widened: state.widened.load(Ordering::Relaxed),
             audit: state.audit.findings(),
@@ -115,6 +119,7 @@ impl Status {
             guards: core.guards.all().iter().map(|guard| guard.status()).collect(),
             routes: routes().zip(health.routes).map(route_status).collect(),
             off_route: by_reason(&core.traffic.off_route),
+            off_route_advice: proxy.off_route_splits.advice(None, &proxy.config.defaults),
             shadow: core.shadow.as_ref().map(|survey| survey.report()),
             fleet,
         }

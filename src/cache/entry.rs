@@ -24,6 +24,8 @@ pub struct Entry {
     pub variant: Option<Box<Variant>>,
     /// May answer requests that carry credentials, off a route.
     pub shareable: bool,
+    /// It was fetched with one client's credentials, and its key does not say whose.
+    pub from_credentials: bool,
     pub must_revalidate: bool,
     /// Its first few, which the memory tier counts.
     pub hits: AtomicU8,

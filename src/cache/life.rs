@@ -45,7 +45,8 @@ impl Life {
         }
     }
 
-    /// On a route, its settings fill in what the origin leaves open. `luck` is a random number from 0 to 1.
+    /// On a route, its settings apply unless the origin gives a lifetime. That is a limit, which nothing but the origin's
+    /// own stale allowances extends. `luck` is a random number from 0 to 1.
     pub fn on_route(
         terms: &Policy,
         route: &config::Policy,
@@ -53,15 +54,13 @@ impl Life {
         received: Moment,
         luck: f64,
     ) -> Self {
+        if terms.lifetime.is_some() {
+            return Self::standard(terms, received);
+        }
         let missing = matches!(status, StatusCode::NOT_FOUND | StatusCode::GONE);
         let ttl = if missing { Some(route.not_found_ttl) } else { route.ttl };
         let born = received - terms.initial_age;
-        // The origin's own lifetime is a limit, so it gets no jitter.
-        let fresh_until = match (terms.lifetime, ttl) {
-            (Some(lifetime), _) => born + lifetime,
-            (None, Some(ttl)) => received + ttl + ttl.mul_f64(route.jitter * luck),
-            (None, None) => Moment::NEVER,
-        };
+        let fresh_until = ttl.map_or(Moment::NEVER, |ttl| received + ttl + ttl.mul_f64(route.jitter * luck));
         if terms.must_revalidate {
             return Self { born, fresh_until, grace_until: fresh_until, backup_until: fresh_until };
         }

@@ -22,6 +22,8 @@ enum Kind {
     Shape,
     Whole,
     AnyRow,
+    OffRoute,
+    AnySurrogate,
 }
 
 fn hash<'a>(kind: Kind, parts: impl IntoIterator<Item = &'a [u8]>) -> u64 {
@@ -39,14 +41,25 @@ impl Tag {
         Self(hash(Kind::Route, [pattern.as_bytes()]))
     }
 
+    /// Carried by the entries that are on no route.
+    pub fn off_route() -> Self {
+        Self(hash(Kind::OffRoute, [b"".as_slice()]))
+    }
+
     /// Carried by every variant of a URL. The host is left out, so that a purge need not know how clients spell it.
     pub fn url(path_and_query: &str) -> Self {
         Self(hash(Kind::Url, [path_and_query.as_bytes()]))
     }
 
-    /// Carried by responses that list `key` in `Surrogate-Key`.
-    pub fn surrogate(key: &[u8]) -> Self {
-        Self(hash(Kind::Surrogate, [key]))
+    /// One for each key in a `Surrogate-Key` line. Commas come from proxies that join several lines into one.
+    pub fn surrogates(line: &[u8]) -> impl Iterator<Item = Self> {
+        let keys = line.split(|byte| byte.is_ascii_whitespace() || *byte == b',');
+        keys.filter(|key| !key.is_empty()).map(|key| Self(hash(Kind::Surrogate, [key])))
+    }
+
+    /// Carried by responses that list too many keys, and invalidated by a purge of any key.
+    pub fn any_surrogate() -> Self {
+        Self(hash(Kind::AnySurrogate, [b"".as_slice()]))
     }
 }
 

@@ -19,11 +19,13 @@ pub struct Coverage {
     pub types: Vec<Vec<KeyType>>,
     /// [`Moment::NEVER`] once the stretch has ended.
     since: AtomicMoment,
+    /// Once it has ended, the last heartbeat in it.
+    last_heartbeat: AtomicMoment,
 }
 
 impl Coverage {
     pub fn begin(generation: u64, types: Vec<Vec<KeyType>>, now: Moment) -> Self {
-        Self { generation, types, since: AtomicMoment::new(now) }
+        Self { generation, types, since: AtomicMoment::new(now), last_heartbeat: AtomicMoment::default() }
     }
 
     /// Whether a barrier that began at `barrier` speaks for this stretch.
@@ -59,9 +61,23 @@ impl Basis {
         }
     }
 
-    /// Ends the stretch, for every entry that rests on it.
-    pub fn end(&self) {
-        self.stretch().inspect(|stretch| stretch.since.set(Moment::NEVER));
+    /// Ends the stretch, for every entry that rests on it. `heartbeat` is the last that has passed.
+    pub fn end(&self, heartbeat: Moment) {
+        let Some(stretch) = self.stretch() else { return };
+        if stretch.includes(heartbeat) {
+            stretch.last_heartbeat.set(heartbeat);
+        }
+        stretch.since.set(Moment::NEVER);
+    }
+
+    /// The last moment at which the feed vouched for the entries that rest on this.
+    pub fn confirmed_at(&self, progress: &Progress) -> Moment {
+        let heartbeat = progress.heartbeat.get();
+        match self {
+            Self::Covered(stretch) if stretch.includes(heartbeat) => heartbeat,
+            Self::Covered(stretch) => stretch.last_heartbeat.get(),
+            Self::TimeOnly | Self::Uncovered(_) => Moment::LONG_AGO,
+        }
     }
 
     pub fn has_lapsed(&self) -> bool {
@@ -83,6 +99,8 @@ pub struct Progress {
     pub barrier: AtomicMoment,
     /// Every schema change committed before this has been applied too.
     pub heartbeat: AtomicMoment,
+    /// Every schema change to a guarded table committed before this has been applied too.
+    pub guards: AtomicMoment,
     /// When the origin answered the latest write that this instance has passed on to its client.
     pub own_write: AtomicMoment,
 }
@@ -166,8 +184,9 @@ mod tests {
         assert!(!demand.met_by(&basis, at(2_000), at(9_999)));
         assert!(!demand.met_by(&Basis::uncovered(), at(2_000), LIVE));
         assert!(demand.met_by(&Basis::uncovered(), at(9_100), LIVE));
-        basis.end();
+        basis.end(at(9_800));
         assert!(!demand.met_by(&basis, at(9_900), LIVE));
+        assert_eq!(basis.confirmed_at(&confirmed(99_000, 99_000)), at(9_800));
     }
 
     #[test]

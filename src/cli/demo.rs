@@ -200,9 +200,9 @@ Change the row behind the API's back, and ask again. The new price is there at o
 
   {psql} {postgres} -c 'update products set price_cents = 1 where id = 1'
 
-Ask for three products that do not exist. The guard answers, letting one a second through to check itself:
+Ask for ten products that do not exist. The guard learns the API's answer from eight, and then gives it itself:
 
-  curl -I '{proxy}/products/9999999[1-3]'
+  curl -I '{proxy}/products/9999999[0-9]'
 
 Compare the load on the API with and without seawall:
 

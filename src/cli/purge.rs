@@ -21,7 +21,7 @@ pub struct Args {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 struct What {
-    /// Every variant of a path and query, on any host
+    /// Every variant of a path and query, on any host. With a *, every route that it could match
     #[arg(long)]
     url: Option<String>,
     /// Every entry of a route, named by its path in the config

@@ -32,9 +32,9 @@ section! {
         depends_on: Vec<Dependency> = List(DEPENDENCY);
         /// The part of a parameter that is the column's value.
         params: BTreeMap<String, Pattern> = Map(Parsed("a pattern such as \"eq.{}\" or \"{}-*\"", str::parse::<Pattern>));
-        /// Answers GET and HEAD with 404, without asking the origin, when this row does not exist.
+        /// Answers GET and HEAD with the origin's 404, without asking it, when this row does not exist.
         guard: Option<Dependency> = Optional(DEPENDENCY);
-        /// What the guard answers, to match the origin's own 404.
+        /// What the guard answers, in place of what it has learned from the origin.
         guard_response: GuardResponse = table::<GuardResponse>(), default {};
         /// The share of missing keys that the guard lets through. Less takes more memory.
         guard_false_positives: f64 = share("0.000001%", "50%"), default "0.01%";
@@ -66,7 +66,7 @@ section! {
         ttl: Option<Duration> = OrNever(time("0s", "10y")), default "5m";
         /// The most that is added to the lifetime at random, so that entries filled together do not expire together.
         jitter: f64 = share("0%", "1000%"), default "40%";
-        /// How long an expired response is still served while one refresh runs.
+        /// How long an expired response is still served while one refresh runs, unless the origin gave its lifetime.
         grace: Duration = time("0s", "10y"), default "1m";
         /// How long after that it is kept, to be served only when the origin fails.
         backup: Duration = time("0s", "10y"), default "24h";
@@ -78,6 +78,10 @@ section! {
         consistency: Consistency = choice::<Consistency>(), default "bounded";
         /// Requests with credentials skip the cache, or are cached for each user, or have their credentials removed.
         credentials: Credentials = choice::<Credentials>(), default "bypass";
+        /// Query parameters and response headers that only look like credentials.
+        not_credentials: Vec<String> = List(GLOB), default [];
+        /// Sends a shared fill with its first client's address and `User-Agent`, in place of nobody's.
+        fill_as_client: bool = FLAG, default false;
         /// Headers to leave out of the key, beside the harmless ones.
         ignore_headers: Vec<String> = List(HEADER_GLOB), default [];
         /// Cookies to remove from the key and the fill, beside the harmless ones.
@@ -95,9 +99,9 @@ section! {
 
 section! {
     pub struct GuardResponse {
-        /// The status.
-        status: u16 = count::<u16>("200", "599"), default 404;
-        /// The body. By default, an `application/problem+json` document.
+        /// The status. By default, the origin's.
+        status: Option<u16> = Optional(count::<u16>("200", "599"));
+        /// The body. By default, the origin's.
         body: Option<String> = Optional(Text);
         /// The `Content-Type` of `body`.
         content_type: HeaderValue = CONTENT_TYPE, default "application/json";
@@ -217,6 +221,7 @@ impl Route {
             ],
             [&policy.ignore_headers, &policy.ignore_cookies, &policy.ignore_query, &policy.override_origin],
             policy.key_headers.iter().map(HeaderName::as_str).collect::<Vec<_>>(),
+            [&policy.not_credentials, policy.fill_as_client],
         ]);
         self.fingerprint = xxhash_rust::xxh3::xxh3_64(definition.to_string().as_bytes());
     }

@@ -265,6 +265,8 @@ fn the_fingerprint_follows_what_is_cached_and_nothing_else() {
         "params = { id = '{}-*' }",
         "ignore_query = ['a']",
         "ignore_headers = ['a']",
+        "not_credentials = ['a']",
+        "fill_as_client = true",
         "override_origin = ['private']",
         "query = { a = 'b' }",
         "sql = 'select 1'",

@@ -50,6 +50,12 @@ impl Backlog {
         }
     }
 
+    /// Barriers pass in order, so one that is added late waits for those that were sampled after it.
+    pub fn add(&mut self, mut barrier: Barrier) {
+        barrier.target = barrier.target.max(self.barriers.back().map_or(0, |last| last.target));
+        self.barriers.push_back(barrier);
+    }
+
     pub fn has_news(&self) -> bool {
         !self.changes.tags.is_empty()
             || self.plan.is_some()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot};
 
-use super::Ask;
+use super::{Ask, Scope};
 use crate::cache::{Progress, Tag};
 use crate::clock::{AtomicMoment, Moment};
 
@@ -21,7 +21,7 @@ const MAX_PURGE: usize = 4096;
 struct Open {
     id: u64,
     asked: Moment,
-    heartbeat: bool,
+    scope: Scope,
     done: Option<oneshot::Sender<()>>,
 }
 
@@ -30,10 +30,17 @@ pub struct Barriers {
     outbox: mpsc::Sender<Ask>,
     open: Mutex<VecDeque<Open>>,
     purge: Mutex<Vec<Tag>>,
-    /// The latest moment for which somebody wants a barrier.
+    for_rows: Waiters,
+    for_guards: Waiters,
+    outcome: Notify,
+}
+
+/// The requests that wait for barriers of one scope.
+#[derive(Default)]
+struct Waiters {
+    /// The latest moment for which one of them wants a barrier.
     wanted: AtomicMoment,
     demand: Notify,
-    outcome: Notify,
     /// Set while barriers take too long, so that a broken feed costs requests nothing.
     stalled: AtomicBool,
 }
@@ -45,23 +52,31 @@ impl Barriers {
             outbox,
             open: Mutex::default(),
             purge: Mutex::default(),
-            wanted: AtomicMoment::default(),
-            demand: Notify::new(),
+            for_rows: Waiters::default(),
+            for_guards: Waiters::default(),
             outcome: Notify::new(),
-            stalled: AtomicBool::new(false),
         }
     }
 
-    /// Waits until all that was committed before `moment` is applied, and says whether it came to that.
+    /// Waits until all changes to rows that were committed before `moment` are applied, and says whether it came to that.
     pub async fn wait(&self, moment: Moment) -> bool {
-        self.wanted.advance(moment);
-        self.demand.notify_one();
+        self.wait_for(&self.for_rows, &self.progress.barrier, moment).await
+    }
+
+    /// The same, with schema changes to guarded tables.
+    pub async fn wait_for_guards(&self, moment: Moment) -> bool {
+        self.wait_for(&self.for_guards, &self.progress.guards, moment).await
+    }
+
+    async fn wait_for(&self, waiters: &Waiters, passed: &AtomicMoment, moment: Moment) -> bool {
+        waiters.wanted.advance(moment);
+        waiters.demand.notify_one();
         loop {
             let outcome = self.outcome.notified();
-            if self.progress.barrier.get() >= moment {
+            if passed.get() >= moment {
                 return true;
             }
-            if self.stalled.load(Ordering::SeqCst) {
+            if waiters.stalled.load(Ordering::SeqCst) {
                 return false;
             }
             outcome.await;
@@ -91,15 +106,15 @@ impl Barriers {
     }
 
     /// Sends an ask of its own. The receiver completes when it is answered, and fails if it is forgotten.
-    pub fn ask(&self, heartbeat: bool, purge: Vec<Tag>) -> oneshot::Receiver<()> {
+    pub fn ask(&self, scope: Scope, purge: Vec<Tag>) -> oneshot::Receiver<()> {
         let (id, (done, answered)) = (fastrand::u64(..), oneshot::channel());
         let mut open = self.open.lock();
         if open.len() == MAX_OPEN {
             open.pop_front();
         }
-        open.push_back(Open { id, asked: Moment::now(), heartbeat, done: Some(done) });
+        open.push_back(Open { id, asked: Moment::now(), scope, done: Some(done) });
         // The queue is full only while no feed is running, and then the ask could not be answered anyway.
-        let _ = self.outbox.try_send(Ask { id, heartbeat, purge });
+        let _ = self.outbox.try_send(Ask { id, scope, purge });
         answered
     }
 
@@ -113,11 +128,15 @@ impl Barriers {
                 return true;
             }
             self.progress.barrier.advance(open.asked);
-            if open.heartbeat {
+            if open.scope != Scope::Rows {
+                self.progress.guards.advance(open.asked);
+            }
+            if open.scope == Scope::Heartbeat {
                 self.progress.heartbeat.advance(open.asked);
             }
             if open.asked.elapsed() < PATIENCE {
-                self.stalled.store(false, Ordering::SeqCst);
+                let waiters = if open.scope == Scope::Guards { &self.for_guards } else { &self.for_rows };
+                waiters.stalled.store(false, Ordering::SeqCst);
             }
             open.done.take().map(|done| done.send(()));
             false
@@ -125,16 +144,24 @@ impl Barriers {
         self.outcome.notify_waiters();
     }
 
-    /// Starts one barrier at a time for all who wait. The one timer here stands in for a timer per request.
+    /// Starts barriers for the requests that wait, for as long as it is polled.
     pub async fn serve(&self) {
+        tokio::join!(
+            self.serve_scope(Scope::Rows, &self.for_rows, &self.progress.barrier),
+            self.serve_scope(Scope::Guards, &self.for_guards, &self.progress.guards),
+        );
+    }
+
+    /// Starts one barrier at a time for all who wait. The one timer here stands in for a timer per request.
+    async fn serve_scope(&self, scope: Scope, waiters: &Waiters, passed: &AtomicMoment) {
         loop {
-            self.demand.notified().await;
-            if self.wanted.get() <= self.progress.barrier.get() && self.purge.lock().is_empty() {
+            waiters.demand.notified().await;
+            let purge = if scope == Scope::Rows { std::mem::take(&mut *self.purge.lock()) } else { vec![] };
+            if waiters.wanted.get() <= passed.get() && purge.is_empty() {
                 continue;
             }
-            let purge = std::mem::take(&mut *self.purge.lock());
-            if !matches!(tokio::time::timeout(PATIENCE, self.ask(false, purge)).await, Ok(Ok(()))) {
-                self.stalled.store(true, Ordering::SeqCst);
+            if !matches!(tokio::time::timeout(PATIENCE, self.ask(scope, purge)).await, Ok(Ok(()))) {
+                waiters.stalled.store(true, Ordering::SeqCst);
                 self.outcome.notify_waiters();
             }
         }

@@ -53,10 +53,19 @@ pub struct Followed {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ask {
     pub id: u64,
-    /// A heartbeat covers schema changes too, and nobody is waiting for it.
-    pub heartbeat: bool,
+    pub scope: Scope,
     /// Tags to invalidate everywhere before answering.
     pub purge: Vec<Tag>,
+}
+
+/// Which schema changes a barrier covers, beside all changes to rows. Postgres streams none, so they are looked up.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Scope {
+    Rows,
+    /// All of them. Nobody is waiting for it.
+    Heartbeat,
+    /// Those to guarded tables, which can bring in rows that the stream does not show: a new partition, say.
+    Guards,
 }
 
 /// What guards need to know of changed rows.

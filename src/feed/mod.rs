@@ -27,7 +27,7 @@ use tokio::sync::{Notify, mpsc};
 
 pub use alone::run_alone;
 pub use barrier::Barriers;
-pub use batch::{Ask, Batch, Followed, KeyChanges, Plan, Want, merge_wants};
+pub use batch::{Ask, Batch, Followed, KeyChanges, Plan, Scope, Want, merge_wants};
 pub use session::{Resume, Session, Sink};
 pub use slot::{SlotState, abandoned_slots, drop_slot, fleet_slot, slots_in_use};
 pub use watch::Watch;
@@ -174,7 +174,7 @@ impl Feed {
         if let Some(observer) = self.observer.get() {
             observer.plan(&plan);
         }
-        if self.watches.lock().adopt(plan) {
+        if self.watches.lock().adopt(plan, self.barriers.progress.heartbeat.get()) {
             self.beat_now.notify_one();
         }
     }
@@ -183,7 +183,7 @@ impl Feed {
     pub async fn ask_forever(&self) {
         let heartbeats = async {
             loop {
-                drop(self.barriers.ask(true, vec![]));
+                drop(self.barriers.ask(Scope::Heartbeat, vec![]));
                 let _ = tokio::time::timeout(self.heartbeat_interval(), self.beat_now.notified()).await;
             }
         };

@@ -6,7 +6,8 @@
 //!       └────────▶ sample (WAL's end) ┘
 //! ```
 //!
-//! `read` is in `reader.rs`. One more stage, in `health.rs`, watches for a failover.
+//! A guard's ask goes from `sample` through `heartbeat` if anything has been committed since the guarded tables were last
+//! looked up. `read` is in `reader.rs`. One more stage, in `health.rs`, watches for a failover.
 
 use std::time::Duration;
 
@@ -19,7 +20,7 @@ use super::second_deletes::SecondDeletes;
 use super::slot::Stream;
 use super::survey::Survey;
 use super::visibility::wait_until_visible;
-use super::{Ask, Feed, Sink};
+use super::{Ask, Feed, Scope, Sink};
 use crate::clock::{Moment, Pace};
 use crate::postgres::{self, Lsn, Problem, Replicas, bounded};
 
@@ -43,6 +44,19 @@ pub struct Pipeline<'a, S> {
     pub backlog: Mutex<Backlog>,
     pub news: Notify,
     pace: Pace,
+    guard_checks: Mutex<GuardChecks>,
+    guard_check_due: Notify,
+    barrier_added: Notify,
+}
+
+/// Guards' barriers that wait for their tables to be looked up.
+#[derive(Default)]
+struct GuardChecks {
+    waiting: Vec<Barrier>,
+    /// The snapshot in which the last of them was sampled.
+    wanted: String,
+    /// The last look came after this snapshot. While Postgres gives the same one, nothing has been committed.
+    checked: String,
 }
 
 pub type Ended = Result<!, Problem>;
@@ -51,7 +65,19 @@ impl<'a, S: Sink> Pipeline<'a, S> {
     pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64) -> Self {
         let backlog = Mutex::new(Backlog::new(stream.start));
         let pace = Pace::new(STATEMENT_INTERVAL, BURST);
-        Self { feed, sink, history, durable: stream.durable, backlog, news: Notify::new(), pace }
+        let (news, guard_checks, guard_check_due, barrier_added) = Default::default();
+        Self {
+            feed,
+            sink,
+            history,
+            durable: stream.durable,
+            backlog,
+            news,
+            pace,
+            guard_checks,
+            guard_check_due,
+            barrier_added,
+        }
     }
 
     /// Hands the backlog on once its commits are visible, and again for the second delete.
@@ -108,29 +134,60 @@ impl<'a, S: Sink> Pipeline<'a, S> {
                 Some(first) = queue.recv() => {
                     self.pace.step().await;
                     let asks: Vec<_> = std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok())).collect();
-                    let target = postgres::insert_position(&mut *sql).await?;
-                    // Heartbeats give the WAL writer time to flush, so that an idle database is not written to.
-                    let patient = asks.iter().all(|ask| ask.heartbeat);
-                    let sampled = Moment::now();
-                    let nudge_at = Some(sampled + if patient { self.feed.heartbeat_interval() } else { NUDGE_AFTER });
-                    self.backlog.lock().barriers.push_back(Barrier { asks, target, sampled, nudge_at });
-                    self.news.notify_one();
+                    self.sample_once(sql, asks).await?;
                 }
+                // A barrier that the survey adds may want a message.
+                () = self.barrier_added.notified() => {}
             }
         }
     }
 
-    /// Surveys the catalog before it passes heartbeats on to be sampled.
+    async fn sample_once(&self, sql: &mut PgConnection, mut asks: Vec<Ask>) -> Result<(), Problem> {
+        let (target, snapshot) = postgres::insert_position_and_snapshot(sql).await?;
+        let sampled = Moment::now();
+        let barrier = |asks: Vec<Ask>| {
+            // Heartbeats give the WAL writer time to flush, so that an idle database is not written to.
+            let patient = asks.iter().all(|ask| ask.scope == Scope::Heartbeat);
+            let nudge_at = Some(sampled + if patient { self.feed.heartbeat_interval() } else { NUDGE_AFTER });
+            Barrier { asks, target, sampled, nudge_at }
+        };
+        let checks = &mut *self.guard_checks.lock();
+        let unchecked: Vec<_> =
+            asks.extract_if(.., |ask| ask.scope == Scope::Guards && snapshot != checks.checked).collect();
+        if !unchecked.is_empty() {
+            checks.waiting.push(barrier(unchecked));
+            checks.wanted = snapshot;
+            self.guard_check_due.notify_one();
+        }
+        if !asks.is_empty() {
+            self.backlog.lock().add(barrier(asks));
+            self.news.notify_one();
+        }
+        Ok(())
+    }
+
+    /// Surveys the catalog before it passes heartbeats on to be sampled. In between, it looks up guarded tables.
     pub async fn heartbeat(
         &self,
         survey: &mut Survey,
         mut queue: mpsc::Receiver<Ask>,
         samples: &mpsc::Sender<Ask>,
     ) -> Ended {
-        let mut checked = Moment::now();
+        let (mut checked, mut next) = (Moment::now(), Moment::LONG_AGO);
         loop {
             let mut asks = vec![];
-            queue.recv_many(&mut asks, usize::MAX).await;
+            let due = async {
+                next.reached().await;
+                queue.recv_many(&mut asks, usize::MAX).await
+            };
+            tokio::select! {
+                biased;
+                _ = due => {}
+                () = self.guard_check_due.notified() => {
+                    self.check_guarded_tables(survey).await?;
+                    continue;
+                }
+            }
             let began = Moment::now();
             self.survey(survey, false).await?;
             asks.into_iter().for_each(|ask| drop(samples.try_send(ask)));
@@ -140,8 +197,30 @@ impl<'a, S: Sink> Pipeline<'a, S> {
             }
             // However many instances ask, the catalog is read a few times per interval, and Postgres rests for as
             // long as it worked.
-            (began + (self.feed.heartbeat_interval() / 4).max(2 * began.elapsed())).reached().await;
+            next = began + (self.feed.heartbeat_interval() / 4).max(2 * began.elapsed());
         }
+    }
+
+    /// Lets guards' barriers go on, behind the new plan if one of their tables has changed.
+    async fn check_guarded_tables(&self, survey: &mut Survey) -> Result<(), Problem> {
+        self.pace.step().await;
+        let (barriers, snapshot) = {
+            let checks = &mut *self.guard_checks.lock();
+            (std::mem::take(&mut checks.waiting), checks.wanted.clone())
+        };
+        let began = Moment::now();
+        if survey.has_changed_under_a_guard().await? {
+            self.survey(survey, false).await?;
+        }
+        self.guard_checks.lock().checked = snapshot;
+        barriers.into_iter().for_each(|barrier| self.backlog.lock().add(barrier));
+        self.news.notify_one();
+        self.barrier_added.notify_one();
+        // With many partitions this takes a while, and Postgres then rests for as long as it worked.
+        if began.elapsed() > STATEMENT_INTERVAL {
+            tokio::time::sleep(began.elapsed()).await;
+        }
+        Ok(())
     }
 
     /// Puts what has changed in the catalog into the backlog.

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::pipeline::Pipeline;
 use super::slot::Stream;
 use super::survey::Survey;
-use super::{Ask, Batch, Feed, Plan, Want};
+use super::{Ask, Batch, Feed, Plan, Scope, Want};
 use crate::cache::ShapeId;
 use crate::postgres::{Catalog, Lsn, Problem, Publication, Server, bounded};
 
@@ -89,7 +89,7 @@ impl Session {
         // An ask that finds its queue full is dropped, and its asker times out.
         let sort = async {
             while let Some(ask) = asks.recv().await {
-                let _ = if ask.heartbeat { &heartbeats } else { &samples }.try_send(ask);
+                let _ = if ask.scope == Scope::Heartbeat { &heartbeats } else { &samples }.try_send(ask);
             }
             std::future::pending().await
         };

@@ -102,6 +102,14 @@ impl Survey {
         Ok(Some(changed))
     }
 
+    /// Whether a guarded table differs from what [`Survey::look`] last saw.
+    pub async fn has_changed_under_a_guard(&mut self) -> Result<bool, Problem> {
+        let guarded = self.shapes.values().map(|shape| &shape.followed).filter(|it| it.want.guard.is_some());
+        let (names, known): (Vec<_>, Vec<_>) =
+            guarded.map(|it| (&it.want.shape.table, it.fingerprint)).unzip();
+        Ok(self.catalog.tables(&mut self.sql, &names).await?.iter().map(Table::fingerprint).ne(known))
+    }
+
     /// Covers the shapes that have waited long enough, and says whether the plan has changed. Call it only once the
     /// decoder has the current rules.
     ///

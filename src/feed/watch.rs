@@ -26,7 +26,7 @@ impl Watch {
     }
 
     /// Says whether a new stretch of coverage began.
-    fn update(&self, plan: &Plan) -> bool {
+    fn update(&self, plan: &Plan, heartbeat: Moment) -> bool {
         let generation = self.shapes.iter().try_fold(0, |seed, id| {
             let generation = plan.shapes.get(id)?.generation.as_ref().ok()?;
             Some(xxh3_64_with_seed(&generation.to_le_bytes(), seed))
@@ -37,7 +37,7 @@ impl Watch {
         let types = || self.shapes.iter().map(|id| plan.shapes[id].types.clone()).collect();
         let covered =
             |generation| Basis::Covered(Arc::new(Coverage::begin(generation, types(), Moment::now())));
-        self.current.swap(Arc::new(generation.map_or_else(Basis::uncovered, covered))).end();
+        self.current.swap(Arc::new(generation.map_or_else(Basis::uncovered, covered))).end(heartbeat);
         generation.is_some()
     }
 }
@@ -45,7 +45,7 @@ impl Watch {
 impl Drop for Watch {
     fn drop(&mut self) {
         // Nobody would end it later, and its entries may outlive their route.
-        self.basis().end();
+        self.basis().end(Moment::LONG_AGO);
     }
 }
 
@@ -60,17 +60,19 @@ impl Watches {
     pub fn watch(&mut self, shapes: Vec<ShapeId>) -> Arc<Watch> {
         self.all.iter().filter_map(Weak::upgrade).find(|watch| watch.shapes == shapes).unwrap_or_else(|| {
             let watch = Arc::new(Watch { shapes, current: ArcSwap::from_pointee(Basis::uncovered()) });
-            watch.update(&self.plan);
+            watch.update(&self.plan, Moment::LONG_AGO);
             self.all.push(Arc::downgrade(&watch));
             watch
         })
     }
 
-    /// Says whether any coverage began.
-    pub fn adopt(&mut self, plan: Plan) -> bool {
+    /// Says whether any coverage began. `heartbeat` is the last that has passed.
+    pub fn adopt(&mut self, plan: Plan, heartbeat: Moment) -> bool {
         self.plan = Arc::new(plan);
         let mut began = false;
-        self.all.retain(|watch| watch.upgrade().inspect(|watch| began |= watch.update(&self.plan)).is_some());
+        self.all.retain(|watch| {
+            watch.upgrade().inspect(|watch| began |= watch.update(&self.plan, heartbeat)).is_some()
+        });
         began
     }
 }

@@ -7,7 +7,7 @@ use super::chain::{Head, Message, Offer, Record, encode};
 use super::packed::Packed;
 use crate::cache::{ShapeId, Stored, Tag};
 use crate::config::Dependency;
-use crate::feed::{Ask, Batch, Plan, Want};
+use crate::feed::{Ask, Batch, Plan, Scope, Want};
 use crate::fuzz;
 use crate::guard::Filter;
 
@@ -31,7 +31,7 @@ fn records_and_messages_decode_to_something_stable_or_to_nothing() {
     let want = Want { shape: "s.t.c = 1".parse::<Dependency>().unwrap().shape, guard: Some(9) };
     is_stable(&[
         Message::Wants(vec![want]),
-        Message::Ask(Ask { id: 1, heartbeat: true, purge: vec![Tag(1)] }),
+        Message::Ask(Ask { id: 1, scope: Scope::Heartbeat, purge: vec![Tag(1)] }),
     ]);
     fuzz::bytes(&["12:345"], ":|+", |bytes| {
         let Some(head) = Head::parse(bytes) else { return false };

@@ -173,6 +173,7 @@ impl Store {
             response: packed.response,
             variant,
             shareable: false,
+            from_credentials: false,
             hits: 0.into(),
             must_revalidate: packed.must_revalidate,
         }

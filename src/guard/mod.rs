@@ -1,6 +1,8 @@
 //! Guards: filters of the keys that exist, so that requests for missing rows never reach the origin.
 
 mod filter;
+mod refusal;
+mod samples;
 mod scan;
 
 use std::collections::BTreeMap;
@@ -13,12 +15,14 @@ use serde::Serialize;
 use tokio::sync::Notify;
 
 pub use filter::Filter;
+pub use refusal::Refusal;
+pub use samples::{Kind, Sample, Samples};
 
 use self::scan::{Scan, ScanError};
 use crate::cache::{ShapeId, Tag};
 use crate::clock::Moment;
 use crate::config::Shape;
-use crate::feed::{Feed, KeyChanges, Observer, Plan};
+use crate::feed::{Feed, KeyChanges, Observer, Plan, Scope};
 use crate::postgres::KeyType;
 
 /// Keys that may arrive while a filter is being built or loaded. With more, it is tried again later.
@@ -63,7 +67,7 @@ impl Preparation {
     /// Waits for a heartbeat that begins now, for as long as the work is current.
     async fn outlasts_a_heartbeat(&self, feed: &Feed) -> bool {
         let now = Moment::now();
-        drop(feed.barriers.ask(true, vec![]));
+        drop(feed.barriers.ask(Scope::Heartbeat, vec![]));
         while self.is_current() {
             if feed.barriers.wait_for_heartbeat(now, POLL).await {
                 return self.is_current();
@@ -104,25 +108,18 @@ impl Guard {
     }
 
     /// Whether the row was surely absent at `moment`. The filter lags, so its "no" counts only after a barrier.
-    pub async fn confirms_missing(
-        &self,
-        feed: &Feed,
-        key: Tag,
-        moment: Moment,
-        max_staleness: Duration,
-    ) -> bool {
-        feed.barriers.progress.heartbeat.get() >= moment - max_staleness
-            && feed.barriers.wait(moment).await
-            && self.lacks(key)
+    ///
+    /// A schema change retires the guard, which then lacks nothing.
+    pub async fn confirms_missing(&self, feed: &Feed, key: Tag, moment: Moment) -> bool {
+        feed.barriers.wait_for_guards(moment).await && self.lacks(key)
     }
 
-    /// Whether no row had the key up to `moment`, not even one that came with a schema change, as by ATTACH PARTITION.
-    /// Such a change retires the guard, which then lacks nothing.
+    /// The same, for a caller that no client waits for.
     pub async fn never_had(&self, feed: &Feed, key: Tag, moment: Moment) -> bool {
         self.lacks(key) && feed.barriers.wait_for_heartbeat(moment, RETRY).await && self.lacks(key)
     }
 
-    fn lacks(&self, key: Tag) -> bool {
+    pub fn lacks(&self, key: Tag) -> bool {
         self.state.read().filter.as_ref().is_some_and(|(filter, _)| filter.lacks(key))
     }
 

@@ -1,22 +1,18 @@
 //! Validators and conditional requests (RFC 9110 §13, RFC 9111 §4.3).
 
 use http::header::{
-    AGE, CACHE_CONTROL, CONTENT_LOCATION, DATE, ETAG, EXPIRES, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH,
-    IF_RANGE, IF_UNMODIFIED_SINCE, LAST_MODIFIED, RANGE, VARY,
+    CONTENT_LOCATION, DATE, ETAG, IF_MATCH, IF_MODIFIED_SINCE, IF_NONE_MATCH, IF_RANGE, IF_UNMODIFIED_SINCE,
+    LAST_MODIFIED, RANGE,
 };
 use http::{HeaderMap, HeaderValue};
 
-use super::fields;
-
-/// A strong validator that every instance computes alike.
-pub fn etag(body: &[u8]) -> HeaderValue {
-    let tag = format!("\"{}\"", &blake3::hash(body).to_hex()[..24]);
-    HeaderValue::try_from(tag).expect("hex digits in quotes are a valid header value")
-}
+use super::{etag, fields, range};
 
 /// Whether the request has a condition that only the origin may judge (RFC 9111 §4.3.2).
 pub fn is_for_origin(request: &HeaderMap) -> bool {
-    request.contains_key(IF_MATCH) || request.contains_key(IF_UNMODIFIED_SINCE)
+    request.contains_key(IF_MATCH)
+        || request.contains_key(IF_UNMODIFIED_SINCE)
+        || (request.contains_key(IF_RANGE) && range::is_for_origin(request))
 }
 
 /// Whether the client already has the stored response (RFC 9111 §4.3.2).
@@ -27,7 +23,7 @@ pub fn is_not_modified(request: &HeaderMap, stored: &HeaderMap) -> bool {
     }
     let Some(since) = fields::date(request, &IF_MODIFIED_SINCE) else { return false };
     // Date is not used in place of Last-Modified: a row can change within the second that it names.
-    fields::date(stored, &LAST_MODIFIED).is_some_and(|modified| modified <= since)
+    !etag::has_hash(stored) && fields::date(stored, &LAST_MODIFIED).is_some_and(|modified| modified <= since)
 }
 
 /// The part of an entity tag that weak comparison looks at (RFC 9110 §8.8.3.2).
@@ -42,37 +38,39 @@ pub(super) fn range_applies(request: &HeaderMap, stored: &HeaderMap) -> bool {
         return stored.get(ETAG) == Some(condition);
     }
     // A date is a strong validator only once its second is over (§8.8.2.2).
-    stored.get(LAST_MODIFIED) == Some(condition)
+    !etag::has_hash(stored)
+        && stored.get(LAST_MODIFIED) == Some(condition)
         && fields::date(stored, &LAST_MODIFIED).is_some_and(|at| Some(at) < fields::date(stored, &DATE))
 }
 
-/// The headers of a 304 (RFC 9110 §15.4.5), with those that a browser checks on every cross-origin answer.
+/// The headers of a 304 (RFC 9110 §15.4.5): all but those about the body. Others, such as a count of all results, can
+/// change while the body does not.
 pub(super) fn not_modified_headers(stored: &HeaderMap) -> HeaderMap {
-    let kept = stored.iter().filter(|(name, _)| {
-        [AGE, CACHE_CONTROL, CONTENT_LOCATION, DATE, ETAG, EXPIRES, LAST_MODIFIED, VARY].contains(name)
-            || matches!(name.as_str(), "cache-status" | "cdn-cache-control" | "via")
-            || name.as_str().starts_with("access-control-")
-    });
+    let kept = stored
+        .iter()
+        .filter(|(name, _)| !name.as_str().starts_with("content-") || **name == CONTENT_LOCATION);
     kept.map(|(name, value)| (name.clone(), value.clone())).collect()
 }
 
 /// Makes one client's request ask for the whole response, which can then answer any client.
 pub fn strip(request: &mut HeaderMap) {
-    for name in [IF_NONE_MATCH, IF_MODIFIED_SINCE, IF_MATCH, IF_UNMODIFIED_SINCE, IF_RANGE, RANGE] {
+    for name in [IF_NONE_MATCH, IF_MODIFIED_SINCE, IF_MATCH, IF_UNMODIFIED_SINCE, IF_RANGE] {
         request.remove(name);
+    }
+    if !range::is_for_origin(request) {
+        request.remove(RANGE);
     }
 }
 
-/// Makes a stripped request ask whether `stored` is still good (RFC 9111 §4.3.1). False if it has no validator.
+/// Makes a stripped request ask whether `stored` is still good (RFC 9111 §4.3.1). False if the origin gave it no
+/// validator.
 pub fn revalidate(request: &mut HeaderMap, stored: &HeaderMap) -> bool {
-    let mut asked = false;
-    for (validator, condition) in [(ETAG, IF_NONE_MATCH), (LAST_MODIFIED, IF_MODIFIED_SINCE)] {
-        if let Some(value) = stored.get(validator) {
-            request.insert(condition, value.clone());
-            asked = true;
-        }
-    }
-    asked
+    let tag =
+        stored.get(ETAG).and_then(|tag| HeaderValue::from_bytes(&etag::without_hash(tag.as_bytes())?).ok());
+    let conditions = [(IF_NONE_MATCH, tag), (IF_MODIFIED_SINCE, stored.get(LAST_MODIFIED).cloned())];
+    let before = request.len();
+    request.extend(conditions.into_iter().filter_map(|(name, value)| Some((name, value?))));
+    request.len() > before
 }
 
 #[cfg(test)]

@@ -46,6 +46,8 @@ pub(super) struct ResponseDirectives {
     pub must_understand: bool,
     /// `Expires` is the fallback for clients that know no better, so it yields even to a disregarded directive.
     pub ignore_expires: bool,
+    /// They come from `CDN-Cache-Control`.
+    pub targeted: bool,
 }
 
 impl ResponseDirectives {
@@ -53,8 +55,8 @@ impl ResponseDirectives {
     pub fn of(headers: &HeaderMap, disregarded: &[String]) -> Self {
         let disregards = |name: &str| disregarded.iter().any(|other| other.eq_ignore_ascii_case(name));
         let targeted = targeted(headers);
-        let mut parsed =
-            Self { ignore_expires: targeted.is_some() || disregards("expires"), ..Self::default() };
+        let mut parsed = Self { targeted: targeted.is_some(), ..Self::default() };
+        parsed.ignore_expires = parsed.targeted || disregards("expires");
         for (name, seconds) in targeted.unwrap_or_else(|| cache_control(headers).collect()) {
             parsed.ignore_expires |= name == "max-age" || name == "s-maxage";
             if !disregards(&name) {
@@ -108,6 +110,8 @@ fn targeted(headers: &HeaderMap) -> Option<Vec<(String, Option<Duration>)>> {
 }
 
 /// What a client asks of a cache (§5.2.1). Routes disregard it.
+///
+/// `max-stale` is always disregarded: only the origin can allow a stale response to be served.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RequestDirectives {
     pub no_store: bool,
@@ -115,7 +119,6 @@ pub struct RequestDirectives {
     pub only_if_cached: bool,
     pub max_age: Option<Duration>,
     pub min_fresh: Option<Duration>,
-    pub max_stale: Option<Duration>,
 }
 
 impl RequestDirectives {
@@ -132,7 +135,6 @@ impl RequestDirectives {
                 "only-if-cached" => parsed.only_if_cached = true,
                 "max-age" => parsed.max_age = seconds,
                 "min-fresh" => parsed.min_fresh = seconds,
-                "max-stale" => parsed.max_stale = Some(seconds.unwrap_or(Duration::MAX)),
                 _ => {}
             }
         }
@@ -144,11 +146,6 @@ impl RequestDirectives {
         self.no_cache
             || self.max_age.is_some_and(|most| age >= most)
             || self.min_fresh.is_some_and(|least| lifetime.saturating_sub(age) < least)
-    }
-
-    /// Whether the client has asked to be given a response that is this stale.
-    pub fn tolerates(&self, age: Duration, lifetime: Duration) -> bool {
-        self.max_stale.is_some_and(|most| age.saturating_sub(lifetime) <= most)
     }
 }
 
@@ -186,7 +183,6 @@ mod tests {
         assert!(of("cache-control: max-age=0").refuses(s(0), s(60)));
         assert!(!of("cache-control: max-age=10").refuses(s(5), s(60)));
         assert!(of("cache-control: min-fresh=10").refuses(s(55), s(60)));
-        assert!(of("cache-control: max-stale").tolerates(s(999), s(60)));
-        assert!(!of("cache-control: max-stale=10").tolerates(s(71), s(60)));
+        assert_eq!(of("cache-control: max-stale"), RequestDirectives::default());
     }
 }

@@ -29,8 +29,7 @@ fn cache_control_never_gives_more_than_it_says() {
     ];
     with_headers(&seeds, ", no-cache|, max-age=|, min-fresh=|, private|\ncache-control: |9999", |headers| {
         let now = SystemTime::UNIX_EPOCH + Duration::from_secs(1_767_225_600);
-        let fill =
-            Fill { on_route: true, has_credentials: false, disregarded: &[], sent: now, received: now };
+        let fill = Fill::plain(now);
         let directives = members(&headers, "cache-control");
         let has = |name: &str| directives.iter().any(|directive| directive == name);
         let has_quotes = directives.iter().any(|directive| directive.contains('"'));

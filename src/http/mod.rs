@@ -5,8 +5,10 @@
 pub mod body;
 pub mod buffer;
 pub mod conditional;
+pub mod cors;
 pub mod directives;
 pub mod encoding;
+pub mod etag;
 mod fields;
 pub mod forward;
 #[cfg(test)]
@@ -14,7 +16,7 @@ mod fuzz;
 pub mod invalidation;
 pub mod policy;
 pub mod problem;
-mod range;
+pub mod range;
 pub mod reply;
 pub mod stored;
 pub mod vary;

@@ -15,6 +15,10 @@ pub struct Fill<'a> {
     /// A route supplies a lifetime of its own, and has dealt with credentials through its key.
     pub on_route: bool,
     pub has_credentials: bool,
+    /// The request's `Range` is in its key, so a 206 is the whole answer to it.
+    pub has_keyed_range: bool,
+    /// A header of the response hands out a session or token.
+    pub hands_out_token: bool,
     /// The route's `override_origin`: directive names, or `expires`.
     pub disregarded: &'a [String],
     pub sent: SystemTime,
@@ -31,7 +35,7 @@ pub struct Policy {
     pub stale_if_error: Option<Duration>,
     /// Never to be served once stale. The two allowances above are then absent.
     pub must_revalidate: bool,
-    /// May answer requests that carry credentials (§3.5).
+    /// May be stored for, and may answer, requests that carry credentials.
     pub shareable: bool,
 }
 
@@ -43,6 +47,7 @@ pub enum Unstorable {
     /// `no-cache`, with no validator to revalidate by.
     NoCache,
     SetCookie,
+    Token,
     EventStream,
     VaryStar,
     Credentials,
@@ -54,9 +59,16 @@ pub enum Unstorable {
 impl Policy {
     pub fn of(fill: &Fill<'_>, status: StatusCode, headers: &HeaderMap) -> Result<Self, Unstorable> {
         let directives = ResponseDirectives::of(headers, fill.disregarded);
-        forbidden(&directives, status, headers).map_or(Ok(()), Err)?;
+        let status = if status == StatusCode::PARTIAL_CONTENT && fill.has_keyed_range {
+            StatusCode::OK
+        } else {
+            status
+        };
+        forbidden(fill, &directives, status, headers).map_or(Ok(()), Err)?;
 
-        let shareable = directives.public || directives.must_revalidate || directives.s_maxage.is_some();
+        // §3.5 lets `public` and `must-revalidate` suffice, but frameworks send those with private pages too.
+        let for_shared_caches = directives.s_maxage.or(directives.max_age.filter(|_| directives.targeted));
+        let shareable = !directives.no_cache && for_shared_caches.is_some_and(|lifetime| !lifetime.is_zero());
         if fill.has_credentials && !fill.on_route && !shareable {
             return Err(Unstorable::Credentials);
         }
@@ -95,7 +107,12 @@ impl Policy {
 }
 
 /// What rules a response out whoever asked for it and however fresh it is.
-fn forbidden(directives: &ResponseDirectives, status: StatusCode, headers: &HeaderMap) -> Option<Unstorable> {
+fn forbidden(
+    fill: &Fill<'_>,
+    directives: &ResponseDirectives,
+    status: StatusCode,
+    headers: &HeaderMap,
+) -> Option<Unstorable> {
     // These answer a request's conditions or range, and are not the resource.
     let is_partial = status.is_informational() || matches!(status.as_u16(), 206 | 304 | 412 | 416);
     // RFC 6585: these are about one client, whatever lifetime a blanket rule gave them.
@@ -109,6 +126,8 @@ fn forbidden(directives: &ResponseDirectives, status: StatusCode, headers: &Head
         Some(Unstorable::Private)
     } else if headers.contains_key(SET_COOKIE) {
         Some(Unstorable::SetCookie)
+    } else if fill.hands_out_token {
+        Some(Unstorable::Token)
     } else if media_type.is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"text/event-stream")) {
         Some(Unstorable::EventStream)
     } else if Vary::of(headers).is_none() {
@@ -144,6 +163,22 @@ fn initial_age(fill: &Fill<'_>, headers: &HeaderMap) -> Duration {
 }
 
 #[cfg(test)]
+impl Fill<'_> {
+    pub fn plain(now: SystemTime) -> Self {
+        let (has_credentials, has_keyed_range, hands_out_token) = (false, false, false);
+        Self {
+            on_route: true,
+            has_credentials,
+            has_keyed_range,
+            hands_out_token,
+            disregarded: &[],
+            sent: now,
+            received: now,
+        }
+    }
+}
+
+#[cfg(test)]
 mod tests {
     use super::Unstorable::*;
     use super::*;
@@ -153,7 +188,7 @@ mod tests {
 
     fn fill(on_route: bool) -> Fill<'static> {
         let now = httpdate::parse_http_date(NOW).unwrap();
-        Fill { on_route, has_credentials: false, disregarded: &[], sent: now, received: now }
+        Fill { on_route, ..Fill::plain(now) }
     }
 
     fn policy(fill: Fill<'_>, status: u16, lines: &str) -> Result<Policy, Unstorable> {
@@ -210,8 +245,23 @@ mod tests {
     #[test]
     fn credentials_need_the_origins_leave_off_a_route() {
         let fill = Fill { has_credentials: true, ..fill(false) };
-        assert_eq!(policy(fill, 200, "cache-control: max-age=5"), Err(Credentials));
-        assert!(policy(fill, 200, "cache-control: max-age=5, public").unwrap().shareable);
+        for value in [
+            "max-age=5",
+            "public, max-age=5",
+            "max-age=5, must-revalidate",
+            "s-maxage=0, max-age=5",
+            "s-maxage=5, no-cache",
+            "max-age=5\ncdn-cache-control: public",
+        ] {
+            assert_eq!(
+                policy(fill, 200, &format!("etag: \"a\"\ncache-control: {value}")),
+                Err(Credentials),
+                "{value}"
+            );
+        }
+        for line in ["cache-control: s-maxage=5", "cdn-cache-control: max-age=5"] {
+            assert!(policy(fill, 200, line).unwrap().shareable);
+        }
     }
 
     #[test]

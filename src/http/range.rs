@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use http::HeaderMap;
+use http::header::RANGE;
+
 use super::fields;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -10,12 +13,21 @@ pub enum Selection {
     Unsatisfiable,
 }
 
+pub fn is_in_bytes(header: &[u8]) -> bool {
+    fields::split_once(header, b'=').0.eq_ignore_ascii_case(b"bytes")
+}
+
+/// Whether the request has a range that only the origin can read, such as `items=2-3` or `2-3`. Such a range is part
+/// of the key and of the fill.
+pub fn is_for_origin(request: &HeaderMap) -> bool {
+    request.get_all(RANGE).iter().any(|line| !is_in_bytes(line.as_bytes()))
+}
+
 /// `None` means the whole body: a server may ignore a `Range`, and this one ignores all but one range of bytes.
 pub fn select(header: &[u8], length: usize) -> Option<Selection> {
-    let (unit, ranges) = fields::split_once(header, b'=');
-    let mut ranges = fields::split(ranges?);
+    let mut ranges = fields::split(fields::split_once(header, b'=').1?);
     let (first, last) = fields::split_once(ranges.next()?, b'-');
-    if !unit.eq_ignore_ascii_case(b"bytes") || ranges.next().is_some() || length == 0 {
+    if !is_in_bytes(header) || ranges.next().is_some() || length == 0 {
         return None;
     }
     let length = length as u64;

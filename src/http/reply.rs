@@ -5,7 +5,7 @@ use http::header::{CONTENT_LENGTH, CONTENT_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 
 use super::range::{self, Selection};
-use super::{Body, conditional, problem};
+use super::{Body, conditional, cors, problem};
 
 /// The response itself, or the 304, 206 or 416 that the request calls for. `headers` are stored headers.
 ///
@@ -24,6 +24,7 @@ pub fn from_stored(
     if let Some(range) = request.get(RANGE)
         && method == Method::GET
         && status == StatusCode::OK
+        && !range::is_for_origin(request)
         && conditional::range_applies(request, &headers)
         && let Some(selection) = range::select(range.as_bytes(), body.len())
     {
@@ -44,6 +45,7 @@ fn partial(selection: Selection, mut headers: HeaderMap, body: &Bytes) -> Respon
         Selection::Unsatisfiable => {
             let mut reply =
                 problem::response(StatusCode::RANGE_NOT_SATISFIABLE, "The range is outside the body.");
+            reply.headers_mut().extend(cors::headers(&headers));
             if let Some(status) = headers.remove("cache-status") {
                 reply.headers_mut().insert("cache-status", status);
             }

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use http::header::{AGE, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_RANGE, DATE, ETAG};
-use http::{HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::forward;
 
@@ -39,6 +39,15 @@ pub fn headers(response: &HeaderMap, received: SystemTime) -> HeaderMap {
         .iter()
         .filter(|(name, _)| **name != AGE && **name != CONTENT_LENGTH && !is_per_exchange(name));
     kept.map(|(name, value)| (name.clone(), value.clone())).collect()
+}
+
+/// A copy to keep. Headers as they are received share their connection's buffer, and would keep all of it in memory.
+pub fn detached(headers: &HeaderMap) -> HeaderMap {
+    headers.iter().map(|(name, value)| (name.clone(), detached_value(value))).collect()
+}
+
+pub fn detached_value(value: &HeaderValue) -> HeaderValue {
+    HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone())
 }
 
 /// The headers of the full response that a 304 stands for. Judge and store them as if they had just arrived.

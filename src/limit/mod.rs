@@ -18,7 +18,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::clock::Moment;
 use crate::config::{Algorithm, Config, Counted, RateLimit};
 use crate::fleet::Fleet;
-use crate::http::{Body, problem};
+use crate::http::{Body, cors, problem};
 use crate::route::{Match, Router};
 use client::Client;
 use ledger::Ledger;
@@ -26,6 +26,9 @@ use ledger::Ledger;
 /// In Redis a limit's clients are spread over this many pairs of hashes, which bounds what a flood can store.
 const BUCKETS: u64 = 1024;
 const PER_GENERATION: usize = 100;
+/// Preflights have an allowance of their own, this many times the limit. A browser that is over the limit can then
+/// still send the request that gets the 429, which it can read. A refused preflight is only a network error to it.
+const PREFLIGHTS: u32 = 10;
 
 static TAKE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("take.lua")));
 
@@ -36,8 +39,8 @@ struct Rule {
 }
 
 pub struct Limiter {
-    /// Each route's, and then that of the whole API.
-    rules: Vec<Option<Rule>>,
+    /// Each route's, and then that of the whole API. Each is a pair: for requests, and for preflights.
+    rules: Vec<Option<[Rule; 2]>>,
     counts_requests: bool,
     counts_misses: bool,
     trusted_proxies: Vec<IpNet>,
@@ -46,7 +49,10 @@ pub struct Limiter {
 }
 
 /// The limits that one request counts against, and as whom.
-pub struct Charges(SmallVec<(usize, Client), 2>);
+pub struct Charges {
+    limits: SmallVec<(usize, Client), 2>,
+    is_preflight: bool,
+}
 
 /// A limit is used up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,9 +67,13 @@ impl Limited {
 }
 
 impl Rule {
-    fn new(place: &str, limit: Option<&RateLimit>) -> Option<Self> {
-        let limit = limit?.clone();
-        Some(Self { id: xxh3_64(format!("{place} {limit:?}").as_bytes()), limit })
+    fn pair(place: &str, limit: Option<&RateLimit>) -> Option<[Self; 2]> {
+        let (limit, mut preflights) = (limit?.clone(), limit?.clone());
+        preflights.limit.requests = limit.limit.requests.saturating_mul(PREFLIGHTS);
+        Some(
+            [limit, preflights]
+                .map(|limit| Self { id: xxh3_64(format!("{place} {limit:?}").as_bytes()), limit }),
+        )
     }
 }
 
@@ -71,10 +81,10 @@ impl Limiter {
     /// Limits that `before` had unchanged go on from where they were.
     pub fn new(config: &Config, fleet: Option<Arc<Fleet>>, before: Option<&Self>) -> Self {
         let rules: Vec<_> = (config.routes.iter())
-            .map(|route| Rule::new(&format!("{} {:?}", route.path, route.query), route.rate_limit.as_ref()))
-            .chain([Rule::new("", config.rate_limit.as_ref())])
+            .map(|route| Rule::pair(&format!("{} {:?}", route.path, route.query), route.rate_limit.as_ref()))
+            .chain([Rule::pair("", config.rate_limit.as_ref())])
             .collect();
-        let counts = |counted| rules.iter().flatten().any(|rule| rule.limit.count == counted);
+        let counts = |counted| rules.iter().flatten().any(|[rule, _]| rule.limit.count == counted);
         Self {
             counts_requests: counts(Counted::Requests),
             counts_misses: counts(Counted::Misses),
@@ -103,18 +113,19 @@ impl Limiter {
         }
         let route = found.or_else(|| router.find_loosely(&request.uri)).map(|found| found.index);
         let charge = |index: usize| {
-            let rule = self.rules[index].as_ref().filter(|rule| rule.limit.count == counted)?;
+            let [rule, _] = self.rules[index].as_ref().filter(|[rule, _]| rule.limit.count == counted)?;
             Some((index, Client::of(&rule.limit.by, &request.headers, peer, &self.trusted_proxies)))
         };
         // The narrower limit goes first, so that a client it refuses keeps its allowance for the rest of the API.
-        let charges: SmallVec<_, _> =
+        let limits: SmallVec<_, _> =
             route.into_iter().chain([self.rules.len() - 1]).filter_map(charge).collect();
-        (!charges.is_empty()).then_some(Charges(charges))
+        (!limits.is_empty()).then(|| Charges { limits, is_preflight: cors::is_preflight(request) })
     }
 
     pub async fn take(&self, charges: Charges) -> Result<(), Limited> {
-        for (index, client) in charges.0 {
-            if let Some(rule) = &self.rules[index] {
+        for (index, client) in charges.limits {
+            if let Some(pair) = &self.rules[index] {
+                let rule = &pair[usize::from(charges.is_preflight)];
                 self.take_one(rule, client).await.map_err(|retry_after| Limited { retry_after })?;
             }
         }

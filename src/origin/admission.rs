@@ -12,7 +12,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::Error;
-use super::breaker::{Breaker, Entry, State};
+use super::breaker::{Breaker, Entry, FAILURES_TO_OPEN, State};
+use super::outage::Outage;
+use crate::clock::Moment;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -41,6 +43,7 @@ pub struct Admission {
     unrouted: Arc<Lane>,
     lanes: Mutex<BTreeMap<String, Arc<Lane>>>,
     cut_off: AtomicU64,
+    outage: Arc<Outage>,
 }
 
 /// One route's breakers and share of the fills, which keep its trouble from the others.
@@ -50,6 +53,8 @@ pub struct Lane {
     /// For refills. A flood of made-up URLs that the backend chokes on opens only the other.
     proven: Breaker,
     share: Arc<Semaphore>,
+    /// Of all routes together, and of this one: a route that needs no database goes on working when the others stop.
+    outages: (Arc<Outage>, Outage),
 }
 
 struct Gate {
@@ -92,19 +97,25 @@ pub struct GateStats {
 
 impl Admission {
     pub fn new(limits: Limits) -> Self {
+        let outage = Arc::new(Outage::new(1));
         Self {
             limits,
             fills: Gate::new(limits.max_concurrency),
             passes: Gate::new(limits.max_passthrough),
-            unrouted: Lane::new("*", limits),
+            unrouted: Lane::new("*", limits, &outage),
             lanes: Mutex::default(),
             cut_off: AtomicU64::new(0),
+            outage,
         }
     }
 
     /// The lane of this name, made on first use. Look it up once for each route, not for each request.
     pub fn lane(&self, name: &str) -> Arc<Lane> {
-        self.lanes.lock().entry(name.to_owned()).or_insert_with(|| Lane::new(name, self.limits)).clone()
+        self.lanes
+            .lock()
+            .entry(name.to_owned())
+            .or_insert_with(|| Lane::new(name, self.limits, &self.outage))
+            .clone()
     }
 
     /// Fails with [`Error::Saturated`] or [`Error::CircuitOpen`]. `target` tells the lane's URLs apart.
@@ -162,18 +173,24 @@ impl Admission {
 
 impl Lane {
     /// A route that hangs takes until its timeout to trip the breaker. Meanwhile an eighth is left for the others.
-    fn new(name: &str, limits: Limits) -> Arc<Self> {
+    fn new(name: &str, limits: Limits, outage: &Arc<Outage>) -> Arc<Self> {
         let share = Semaphore::new(limits.max_concurrency - limits.max_concurrency / 8).into();
         Arc::new(Self {
             name: name.to_owned(),
             breaker: Breaker::default(),
             proven: Breaker::default(),
             share,
+            outages: (outage.clone(), Outage::new(FAILURES_TO_OPEN as usize)),
         })
     }
 
     fn breaker(&self, class: Class) -> &Breaker {
         if matches!(class, Class::Refill | Class::Refresh) { &self.proven } else { &self.breaker }
+    }
+
+    /// When the backend began to fail as a whole, if it does.
+    pub fn outage(&self) -> Option<Moment> {
+        self.outages.0.began().into_iter().chain(self.outages.1.began()).min()
     }
 
     pub fn state(&self) -> State {
@@ -223,6 +240,10 @@ impl Gate {
 
 impl Permit {
     pub fn succeeded(&mut self) {
+        if self.class != Class::Pass {
+            self.lane.outages.0.succeeded();
+            self.lane.outages.1.succeeded();
+        }
         if self.lane.breaker(self.class).succeeded() {
             tracing::info!(
                 route = self.lane.name,
@@ -231,7 +252,13 @@ impl Permit {
         }
     }
 
-    pub fn failed(&mut self) {
+    /// `is_unreachable` says that the request did not get as far as the backend.
+    pub fn failed(&mut self, is_unreachable: bool) {
+        // Made-up URLs that the backend chokes on are no outage.
+        if is_unreachable || matches!(self.class, Class::Refill | Class::Refresh) {
+            self.lane.outages.0.failed(self.target, is_unreachable, Moment::now());
+            self.lane.outages.1.failed(self.target, is_unreachable, Moment::now());
+        }
         if self.lane.breaker(self.class).failed(self.target) {
             tracing::warn!(route = self.lane.name, "the origin keeps failing; sending only probes");
         }
@@ -299,7 +326,7 @@ mod tests {
         let broken = admission.lane("broken");
         let mut failures = 0;
         while let Ok(mut permit) = admission.admit(Class::Fill, Some(&broken), &failures.to_string()).await {
-            permit.failed();
+            permit.failed(false);
             failures += 1;
         }
         assert!(admission.admit(Class::Fill, None, "/").await.is_ok());

@@ -9,7 +9,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 /// It opens after this many failures with no success between them,
-const FAILURES_TO_OPEN: u32 = 20;
+pub const FAILURES_TO_OPEN: u32 = 20;
 /// spread over this many targets: one URL that always fails says nothing about the others.
 const TARGETS_TO_OPEN: usize = 5;
 const TARGETS_REMEMBERED: usize = 64;

@@ -4,6 +4,7 @@ mod admission;
 mod breaker;
 mod connect;
 mod error;
+mod outage;
 mod pool;
 mod tunnel;
 mod upload;
@@ -106,10 +107,10 @@ impl Origin {
         let result = self.send(request).await;
         match &result {
             // Off a route there is no telling one endpoint from another, so any answer is a sign of life.
-            Ok(response) if lane.is_some() && is_failure(response.status()) => permit.failed(),
+            Ok(response) if lane.is_some() && is_failure(response.status()) => permit.failed(false),
             Ok(_) => permit.succeeded(),
             Err(error) if error.is_origins_fault() => {
-                permit.failed();
+                permit.failed(matches!(error, Error::Connect(_)));
                 self.warn(error);
             }
             Err(_) => {}
@@ -172,4 +173,9 @@ impl Origin {
 /// The statuses that count as the origin failing (RFC 5861 §4).
 pub fn is_failure(status: StatusCode) -> bool {
     matches!(status.as_u16(), 500 | 502 | 503 | 504)
+}
+
+/// Whether a status is about the origin's condition, and not about the resource.
+pub fn says_nothing(status: StatusCode) -> bool {
+    status.is_server_error() || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS)
 }

@@ -33,6 +33,13 @@ pub async fn insert_position(sql: impl PgExecutor<'_>) -> Result<Lsn, Problem> {
     position(sql, "select (pg_current_wal_insert_lsn() - '0/0')::int8").await
 }
 
+/// The same, with a text that stays the same for as long as no transaction ends that wrote anything.
+pub async fn insert_position_and_snapshot(sql: impl PgExecutor<'_>) -> Result<(Lsn, String), Problem> {
+    let query =
+        sqlx::query_as("select (pg_current_wal_insert_lsn() - '0/0')::int8, pg_current_snapshot()::text");
+    bounded(query.fetch_one(sql)).await.map(|(position, snapshot): (i64, _)| (position as Lsn, snapshot))
+}
+
 /// The end of the WAL that standbys can be sent.
 pub async fn flush_position(sql: impl PgExecutor<'_>) -> Result<Lsn, Problem> {
     position(sql, "select (pg_current_wal_flush_lsn() - '0/0')::int8").await

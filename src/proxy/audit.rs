@@ -1,8 +1,10 @@
-//! Comparing what the cache holds with what the origin says now, to find dependencies that a route lacks.
+//! Comparing what the cache holds with what the origin says to a real client now. That finds dependencies that a route
+//! lacks, and pages that depend on who asks.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::Value;
@@ -10,16 +12,24 @@ use tokio::sync::Semaphore;
 
 use super::fetch::{Fetched, Fill};
 use super::{Proxy, Reason, Visit};
-use crate::cache::{Basis, Entry, Stored};
+use crate::cache::{Basis, Entry, Stored, Tag};
+use crate::feed::Scope;
 use crate::http::encoding;
-use crate::origin::Class;
+use crate::origin::{self, Class};
 
 /// Audits under way on one route. More are skipped, so auditing cannot swamp the origin.
 const AT_ONCE: usize = 16;
 const BARRIER_PATIENCE: Duration = Duration::from_secs(2);
+/// With this many pages that depend on who asks, all of the route's are taken to.
+const PERSONAL_PAGES: usize = 3;
+
+/// How a response differs if it has the same status and may not be shared. That says nothing of its rows.
+const UNSHAREABLE: &str = "headers";
 
 pub struct Audit {
     findings: Mutex<Findings>,
+    /// The pages that depend on who asks, each by its URL's tag and its path.
+    personal: ArcSwap<Vec<(Tag, String)>>,
     running: Arc<Semaphore>,
 }
 
@@ -42,7 +52,11 @@ pub struct Mismatch {
 
 impl Default for Audit {
     fn default() -> Self {
-        Self { findings: Mutex::default(), running: Arc::new(Semaphore::new(AT_ONCE)) }
+        Self {
+            findings: Mutex::default(),
+            personal: ArcSwap::default(),
+            running: Arc::new(Semaphore::new(AT_ONCE)),
+        }
     }
 }
 
@@ -50,9 +64,31 @@ impl Audit {
     pub fn findings(&self) -> Findings {
         self.findings.lock().clone()
     }
+
+    pub fn note(&self) -> Option<String> {
+        let personal = self.personal.load();
+        let paths: Vec<_> = personal.iter().map(|(_, path)| path).collect();
+        let what = if paths.len() < PERSONAL_PAGES { "They are" } else { "The whole route is" };
+        (!paths.is_empty()).then(|| {
+            format!(
+                "These pages depend on who asks: {paths:?}. {what} no longer shared. If a header such as User-Agent \
+                 decides, add it to key_headers; otherwise set cache = false."
+            )
+        })
+    }
 }
 
 impl Proxy {
+    /// Whether an audit has found that this page, or its whole route, depends on who asks.
+    #[inline]
+    pub(super) fn is_personal(&self, visit: &Visit) -> bool {
+        let Some(pages) = self.route(visit).map(|(_, state)| state.audit.personal.load()) else {
+            return false;
+        };
+        pages.len() >= PERSONAL_PAGES
+            || pages.iter().any(|(tag, _)| *tag == self.url_tag(visit.route, &visit.request.uri))
+    }
+
     /// Fetches a sample of hits again, behind the client's back.
     #[inline]
     pub(super) fn sample_hit(self: &Arc<Self>, visit: &Visit, key: &[u8], entry: &Arc<Entry>) {
@@ -84,14 +120,23 @@ impl Proxy {
         let fill = Fill::new(&visit, key.into(), Reason::Expired, self.demand(&visit), Class::Refresh);
         tokio::spawn(async move {
             let _permit = permit;
-            let fresh = match fresh {
-                Some(fresh) => fresh,
-                None => match proxy.try_fetch(&visit, &fill, proxy.fence(&visit)).await {
-                    Ok(Fetched::Whole { entry, reason, .. }) if reason == fill.reason => entry,
-                    _ => return,
-                },
+            let difference = match fresh {
+                Some(fresh) => proxy.difference(&cached.response, &fresh.response),
+                None => {
+                    let Some(difference) = proxy.ask_again(&visit, &fill, &cached, true).await else {
+                        return;
+                    };
+                    // If nobody in particular still gets the cached response, no row has made the difference.
+                    if difference.is_some()
+                        && proxy.fills_as_nobody(&visit)
+                        && proxy.ask_again(&visit, &fill, &cached, false).await == Some(None)
+                        && cached.fence.is_intact()
+                    {
+                        return proxy.end_sharing(&visit);
+                    }
+                    difference.filter(|difference| difference != UNSHAREABLE)
+                }
             };
-            let difference = proxy.difference(&cached.response, &fresh.response);
             let unexplained = difference.is_some() && proxy.stayed_valid(&cached).await;
             let findings = &mut *state.audit.findings.lock();
             findings.checked += 1;
@@ -115,6 +160,43 @@ impl Proxy {
         });
     }
 
+    /// Fetches a response and says how it differs from `cached`. `None` if the origin gave nothing to compare.
+    async fn ask_again(
+        &self,
+        visit: &Visit,
+        fill: &Fill,
+        cached: &Entry,
+        as_client: bool,
+    ) -> Option<Option<String>> {
+        let fill = Fill { as_client, ..fill.clone() };
+        let (status, reason) = match self.try_fetch(visit, &fill, self.fence(visit)).await.ok()? {
+            Fetched::Whole { entry, reason, .. } if reason == fill.reason => {
+                return Some(self.difference(&cached.response, &entry.response));
+            }
+            Fetched::Unshared(reply) => (reply.response.status(), reply.reason),
+            _ => return None,
+        };
+        let is_telling =
+            !origin::says_nothing(status) && !matches!(reason, Reason::Stream | Reason::TooLarge);
+        is_telling
+            .then(|| Some(if status == cached.response.status() { UNSHAREABLE } else { "status" }.into()))
+    }
+
+    fn end_sharing(&self, visit: &Visit) {
+        let Some((route, state)) = self.route(visit) else { return };
+        let page = (self.url_tag(visit.route, &visit.request.uri), visit.request.uri.path().to_owned());
+        let is_new = |pages: &Vec<_>| pages.len() < PERSONAL_PAGES && !pages.contains(&page);
+        let before = state
+            .audit
+            .personal
+            .rcu(|pages| [&pages[..], is_new(pages).then(|| page.clone()).as_slice()].concat());
+        state.audit.findings.lock().checked += 1;
+        if is_new(&before) {
+            tracing::warn!(route = %route.path, "{}", state.audit.note().unwrap_or_default());
+            self.core.purge_soon(vec![if before.len() + 1 < PERSONAL_PAGES { page.0 } else { state.tag }]);
+        }
+    }
+
     /// Whether the feed, once it has caught up with now, still knows of nothing that could have changed the entry.
     async fn stayed_valid(&self, entry: &Entry) -> bool {
         let followed = match (&entry.fence.basis, &self.core.feed) {
@@ -122,7 +204,7 @@ impl Proxy {
             (Basis::TimeOnly, _) => self.core.shadow.is_some(),
             (Basis::Covered(_), Some(feed)) => {
                 matches!(
-                    tokio::time::timeout(BARRIER_PATIENCE, feed.barriers.ask(true, vec![])).await,
+                    tokio::time::timeout(BARRIER_PATIENCE, feed.barriers.ask(Scope::Heartbeat, vec![])).await,
                     Ok(Ok(()))
                 )
             }

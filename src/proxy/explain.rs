@@ -11,7 +11,7 @@ use super::lookup::Lookup;
 use super::{Proxy, Reason, Visit};
 use crate::cache::{Basis, Entry, Key, ShapeId, Tag};
 use crate::clock::Moment;
-use crate::route::{PartKind, Standing, Unmatched, key_fields};
+use crate::route::{KeyFields, PartKind, Standing, Unmatched};
 use crate::server::Client;
 
 /// Stored variants of one URL that are looked at.
@@ -70,12 +70,9 @@ impl Proxy {
             .take(MAX_SIBLINGS)
             .collect();
         // A bare path means whichever host clients use.
-        if let Some(host) = stored.first().and_then(|(key, _)| key_fields(key).remove("host")) {
-            visit
-                .request
-                .headers
-                .entry(HOST)
-                .or_insert(HeaderValue::try_from(host).map_err(|e| e.to_string())?);
+        let host = stored.first().and_then(|(key, _)| HeaderValue::from_bytes(KeyFields::of(key).host).ok());
+        if let Some(host) = host.or_else(|| self.route(&visit)?.1.guard.as_ref()?.host.lock().clone()) {
+            visit.request.headers.entry(HOST).or_insert(host);
         }
         let bypass = self.key(&mut visit, false, &mut key);
         self.describe_key(&visit, &mut out);
@@ -89,6 +86,12 @@ impl Proxy {
         };
         out.say("outcome", format!("{}: {}", reason.name(), reason.explanation()));
         out.reason = reason.name().into();
+        if reason != Reason::Guard && self.missing(&visit, &key).is_some() {
+            out.say(
+                "guard",
+                "no row has this key, but it refuses only once the origin's answers to such requests agree",
+            );
+        }
         if let Some(entry) = entry {
             describe_entry(&entry, &tags, &mut out);
         }
@@ -113,7 +116,7 @@ impl Proxy {
     }
 
     async fn why_missed(&self, visit: &Visit, key: &[u8], reason: Reason) -> Reason {
-        if self.missing_key(visit).is_some() {
+        if self.missing(visit, key).is_some_and(|missing| self.would_refuse(visit, &missing)) {
             return Reason::Guard;
         }
         if let Some(fleet) = self.core.fleet.as_ref().filter(|_| visit.route.is_some()) {
@@ -160,6 +163,7 @@ impl Proxy {
     fn describe_tags(&self, visit: &Visit, out: &mut Explanation) -> BTreeMap<Tag, String> {
         let mut names = BTreeMap::from([
             (Tag::everything(), "a purge of everything".to_owned()),
+            (Tag::off_route(), "a purge with a wildcard".to_owned()),
             (self.url_tag(visit.route, &visit.request.uri), "a purge of, or a write to, its URL".to_owned()),
         ]);
         names.extend(self.route(visit).map(|(_, state)| (state.tag, "a purge of its route".to_owned())));
@@ -233,7 +237,8 @@ fn describe_entry(entry: &Entry, names: &BTreeMap<Tag, String>, out: &mut Explan
 
 /// Names what differs among the keys stored for the URL. The values are other clients', so they are not shown.
 fn describe_splits(own: &[u8], stored: &[Key], out: &mut Explanation) {
-    let keys: Vec<_> = stored.iter().map(|key| &key[..]).chain([own]).map(key_fields).collect();
+    let keys: Vec<_> =
+        stored.iter().map(|key| &key[..]).chain([own]).map(|key| KeyFields::of(key).named()).collect();
     for name in keys.iter().flat_map(BTreeMap::keys).collect::<BTreeSet<_>>() {
         let values = keys.iter().map(|key| key.get(name)).collect::<BTreeSet<_>>().len();
         if values > 1 {

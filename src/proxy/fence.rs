@@ -14,7 +14,7 @@ use crate::http::encoding;
 use crate::postgres::KeyType;
 use crate::route::{Match, Values};
 
-/// The most `Surrogate-Key` names that are kept for one response.
+/// The most `Surrogate-Key` names that are told apart for one response. With more, a purge of any key drops it.
 const MAX_SURROGATE_KEYS: usize = 1024;
 
 /// One of a route's dependencies, as far as the feed can follow it just now.
@@ -40,7 +40,7 @@ impl Proxy {
         let as_of = Moment::now();
         let mut tags = vec![Tag::everything(), self.url_tag(visit.route, &visit.request.uri)];
         let basis = self.basis(visit);
-        tags.extend(self.route(visit).map(|(_, state)| state.tag));
+        tags.push(self.route(visit).map_or(Tag::off_route(), |(_, state)| state.tag));
         for followed in self.followed(visit, &basis).filter(|followed| !followed.dependency.reads_response())
         {
             tags.extend(
@@ -61,12 +61,12 @@ impl Proxy {
         headers: &HeaderMap,
         body: &Bytes,
     ) {
-        let keys = headers
-            .get_all("surrogate-key")
-            .into_iter()
-            .flat_map(|line| line.as_bytes().split(|byte| *byte == b' '));
-        let mut tags: Vec<_> =
-            keys.filter(|key| !key.is_empty()).take(MAX_SURROGATE_KEYS).map(Tag::surrogate).collect();
+        let keys =
+            headers.get_all("surrogate-key").into_iter().flat_map(|line| Tag::surrogates(line.as_bytes()));
+        let mut tags: Vec<_> = keys.take(MAX_SURROGATE_KEYS + 1).collect();
+        if let Some(surplus) = tags.get_mut(MAX_SURROGATE_KEYS) {
+            *surplus = Tag::any_surrogate();
+        }
         let json = std::cell::LazyCell::new(|| {
             let body = encoding::decode(headers, body, self.decoded_limit())?;
             serde_json::from_slice::<serde_json::Value>(&body).ok()
@@ -121,7 +121,7 @@ impl Proxy {
     ) -> impl Iterator<Item = Followed<'a>> + use<'a> {
         self.route(visit).into_iter().flat_map(move |(route, state)| {
             // Where the origin reads the guard's key in its own way, a tag made from that key names the wrong row.
-            let misread = route.guard.as_ref().filter(|_| state.misread.get().is_some());
+            let misread = route.guard.as_ref().filter(|_| state.misread().is_some());
             let shapes = state.watch.iter().flat_map(|watch| watch.shapes());
             route.depends_on.iter().zip(shapes).enumerate().map(move |(index, (dependency, &shape))| {
                 let in_doubt = misread.is_some_and(|guard| {

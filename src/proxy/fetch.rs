@@ -5,6 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, Response, StatusCode};
 
+use super::guard::Missing;
+use super::send::Exchange;
+use super::sharing::{self, Sender};
 use super::{Proxy, Reason, Reply, Visit};
 use crate::cache::{Basis, Demand, Entry, Fence, Key, Stage};
 use crate::clock::Moment;
@@ -12,7 +15,7 @@ use crate::http::buffer::{self, Buffered};
 use crate::http::encoding::Accepted;
 use crate::http::policy::{self, Policy, Unstorable};
 use crate::http::vary::Vary;
-use crate::http::{forward, stored};
+use crate::http::{forward, range, stored};
 use crate::origin::{self, Class};
 use crate::route::Standing;
 
@@ -35,11 +38,25 @@ pub struct Fill {
     pub class: Class,
     /// Since when the request has waited for anything other than another request's fetch.
     pub held_since: Moment,
+    /// The guard wants to know what the origin answers.
+    pub sample: Option<Missing>,
+    /// It is sent as the client even where the route shares, and so must not be stored.
+    pub as_client: bool,
 }
 
 impl Fill {
     pub fn new(visit: &Visit, key: Key, reason: Reason, demand: Demand, class: Class) -> Self {
-        Self { base: key.len(), key, stale: None, reason, demand, class, held_since: visit.began }
+        Self {
+            base: key.len(),
+            key,
+            stale: None,
+            reason,
+            demand,
+            class,
+            held_since: visit.began,
+            sample: None,
+            as_client: false,
+        }
     }
 }
 
@@ -52,7 +69,17 @@ pub enum Fetched {
     },
     /// For the client that asked, and nobody else.
     Unshared(Reply),
+    /// It was fetched as nobody and cannot be shared, so it is no client's answer.
+    Discarded(StatusCode, Reason),
     Failed(Arc<origin::Error>),
+}
+
+/// What a response's headers allow.
+enum Judgement {
+    /// Without terms, only with those who are already waiting.
+    Share(Option<Policy>),
+    Withhold(Reason),
+    SendAgainAs(Sender),
 }
 
 impl Proxy {
@@ -72,35 +99,32 @@ impl Proxy {
     ) -> Result<Fetched, origin::Error> {
         let began = fence.as_of;
         self.wait_for_replicas(&mut fence, &fill.demand).await;
-        // After a change the origin's validator is not asked: it may be too coarse to have noticed.
-        // Nor is another variant's, which a shared flight may have found: variants can have the same one.
-        let validating = fill.stale.as_ref().filter(|stale| {
-            stale.meets(&fill.demand.renewed(self.progress()))
-                && stale.other_variant(&visit.request.headers).is_none()
-        });
-        let (request, conditional) = self.fill_request(visit, validating);
-        let sent = SystemTime::now();
-        let (response, permit) = self.send(visit, request, fill.class).await?;
-        let (mut head, mut body) = response.into_parts();
-        if let Some(stale) = validating.filter(|_| conditional && head.status == StatusCode::NOT_MODIFIED) {
-            head.headers = stored::freshen(&stale.response.headers(), &head.headers);
-            (head.status, body) = (stale.response.status(), stale.response.body().into());
+        let validating = fill.stale.as_deref().filter(|stale| self.may_revalidate(visit, fill, stale));
+        let mut exchange = self.exchange(visit, fill, validating).await?;
+        let mut judgement = self.judge_response(visit, fill, &exchange);
+        if let Judgement::SendAgainAs(sender) = judgement {
+            drop(exchange);
+            exchange = self.exchange_as(sender, visit, fill.class, None).await?;
+            judgement = self.judge_response(visit, fill, &exchange);
+        }
+        let Exchange { mut head, mut body, permit, sender, .. } = exchange;
+        if let Some(missing) = &fill.sample {
+            body =
+                self.sample(visit, missing, &head, !matches!(judgement, Judgement::Share(_)), body).await?;
         }
 
         let unshared =
             |head, body, reason| Ok(Fetched::Unshared(Reply::new(Response::from_parts(head, body), reason)));
-        let terms = match self.terms(visit, sent, head.status, &head.headers) {
-            _ if visit.directives().is_some_and(|asked| asked.no_store) => {
-                return unshared(head, body, Reason::Request);
+        let is_for_nobody = sender != Sender::Client && !origin::is_failure(head.status);
+        let terms = match judgement {
+            Judgement::Share(terms) => terms,
+            Judgement::SendAgainAs(_) => return Ok(Fetched::Discarded(head.status, Reason::Varies)),
+            Judgement::Withhold(reason) if is_for_nobody && reason != Reason::Stream => {
+                return Ok(Fetched::Discarded(head.status, reason));
             }
-            // All who wait get the one error, or each would go and fetch its own.
-            Err(Unstorable::Status) if visit.route.is_some() && origin::is_failure(head.status) => None,
-            Err(why) => return unshared(head, body, why.into()),
-            Ok(_) if varies_by_peer(visit, &head.headers) => return unshared(head, body, Reason::Varies),
-            Ok(_) if origin::is_failure(head.status) && self.has_backup(visit, fill) => None,
-            Ok(terms) => Some(terms),
+            Judgement::Withhold(reason) => return unshared(head, body, reason),
         };
-        let limits = self.buffer_limits(visit, fill);
+        let limits = self.buffer_limits(self.why_unshared(visit, &fill.key), self.has_backup(visit, fill));
         let body = match buffer::read(body, limits, &self.core.traffic.read_ahead).await? {
             Buffered::Whole(body) => {
                 Accepted::of(&visit.request.headers).conform(&mut head.headers, body, limits.max_bytes)
@@ -109,7 +133,9 @@ impl Proxy {
             // Keeping the permit until the client had taken the body would let slow clients starve all fills.
             Buffered::NoRoom(why) => {
                 drop(permit);
-                return self.stream_afresh(visit, fill.class, why.into()).await;
+                // This time none of the body is read ahead of the client.
+                let again = self.exchange_as(Sender::Client, visit, fill.class, None).await?;
+                return unshared(again.head, again.body, why.into());
             }
         };
 
@@ -125,15 +151,37 @@ impl Proxy {
         Ok(Fetched::Whole { entry: Arc::new(entry), own_headers, reason })
     }
 
-    /// Asks again, and reads none of the body ahead of the client.
-    async fn stream_afresh(
-        &self,
-        visit: &Visit,
-        class: Class,
-        reason: Reason,
-    ) -> Result<Fetched, origin::Error> {
-        let (response, _) = self.send(visit, self.fill_request(visit, None).0, class).await?;
-        Ok(Fetched::Unshared(Reply::new(response, reason)))
+    /// Whether a 304 from the origin would show that `stale` is the answer to this request.
+    fn may_revalidate(&self, visit: &Visit, fill: &Fill, stale: &Entry) -> bool {
+        // After a change, the origin's validator may be too coarse to have noticed. Variants can have the same one, and
+        // so can two users' pages.
+        stale.meets(&fill.demand.renewed(self.progress()))
+            && stale.other_variant(&visit.request.headers).is_none()
+            && visit.standing != Standing::Bypass
+            && !stale.from_credentials
+    }
+
+    fn judge_response(&self, visit: &Visit, fill: &Fill, exchange: &Exchange) -> Judgement {
+        let (status, headers) = (exchange.head.status, &exchange.head.headers);
+        if visit.directives().is_some_and(|asked| asked.no_store) {
+            return Judgement::Withhold(Reason::Request);
+        }
+        if exchange.sender != Sender::Client && sharing::is_refusal(status) {
+            return Judgement::Withhold(Reason::Refused);
+        }
+        match self.terms(visit, exchange.sent, status, headers) {
+            // All who wait get the one error, or each would go and fetch its own.
+            Err(Unstorable::Status) if visit.route.is_some() && origin::is_failure(status) => {
+                Judgement::Share(None)
+            }
+            Err(why) => Judgement::Withhold(why.into()),
+            Ok(_) if varies_by_peer(visit, headers) => Judgement::Withhold(Reason::Varies),
+            Ok(_) if origin::is_failure(status) && self.has_backup(visit, fill) => Judgement::Share(None),
+            Ok(terms) => match self.better_sender(visit, &exchange.sender, headers) {
+                Some(sender) => Judgement::SendAgainAs(sender),
+                None => Judgement::Share(Some(terms)),
+            },
+        }
     }
 
     /// Whether a response to a request that was sent at `sent` may be reused, and how.
@@ -147,6 +195,10 @@ impl Proxy {
         let circumstances = policy::Fill {
             on_route: visit.route.is_some(),
             has_credentials: visit.standing == Standing::Bypass,
+            has_keyed_range: range::is_for_origin(&visit.request.headers),
+            hands_out_token: headers
+                .iter()
+                .any(|(name, value)| self.router.is_token(visit.route, name, value)),
             disregarded: self.route(visit).map_or(&[], |(route, _)| &route.policy.override_origin),
             sent,
             received: SystemTime::now(),
@@ -174,16 +226,17 @@ impl Proxy {
         }
     }
 
-    fn buffer_limits(&self, visit: &Visit, fill: &Fill) -> buffer::Limits {
+    /// `known` is why the key's last response could not be shared.
+    pub(super) fn buffer_limits(&self, known: Option<Reason>, has_backup: bool) -> buffer::Limits {
         let timeout = self.config.origin.as_ref().map_or(STREAM_PATIENCE, |origin| origin.timeout);
-        let (max_bytes, known) = (self.config.cache.max_body as usize, self.why_unshared(visit, &fill.key));
+        let max_bytes = self.config.cache.max_body as usize;
         buffer::Limits {
             max_bytes,
             max_unsized: if known == Some(Reason::TooLarge) { KNOWN_LARGE_BYTES } else { max_bytes },
             patience: match known {
                 Some(_) => Some(KNOWN_STREAM_PATIENCE),
                 // Its last response ended, so a pause is the origin failing.
-                None if self.has_backup(visit, fill) => None,
+                None if has_backup => None,
                 None => Some(STREAM_PATIENCE.min(timeout)),
             },
             timeout,

@@ -114,6 +114,7 @@ fn for_waiters(visit: &Visit, fill: &Fill, fetched: &Fetched) -> Shared {
             return Shared::Untried;
         }
         Fetched::Failed(error) => return Shared::Failed(error.clone()),
+        Fetched::Discarded(..) => return Shared::Nothing,
         Fetched::Whole { entry, reason: Reason::NoCache, .. } => entry.response.status(),
         Fetched::Whole { entry, .. } => return Shared::Entry(entry.clone(), Reason::Collapsed),
         Fetched::Unshared(reply) => reply.response.status(),

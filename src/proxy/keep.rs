@@ -5,8 +5,6 @@ use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use http::StatusCode;
-use http::header::ETAG;
 
 use super::fetch::{Fetched, Fill};
 use super::{Proxy, Reason, Visit};
@@ -14,14 +12,24 @@ use crate::cache::{Entry, Fence, Life, Stage, Stored, Variant};
 use crate::clock::Moment;
 use crate::http::policy::Policy;
 use crate::http::vary::Vary;
-use crate::http::{conditional, stored};
+use crate::http::{etag, stored};
+use crate::origin::says_nothing;
 use crate::route::Standing;
 
 impl Proxy {
     pub(super) fn remember(&self, visit: &Visit, fill: &Fill, fetched: &Fetched) {
         let (memory, unshared) = (&self.core.memory, &self.core.traffic.unshared);
         let mark = unshared.mark(visit, &fill.key);
+        if let Some((_, state)) = self.route(visit) {
+            state.sharing.count(matches!(fetched, Fetched::Discarded(..)));
+        }
         match fetched {
+            Fetched::Discarded(status, reason) => {
+                unshared.insert(mark, *reason);
+                if !says_nothing(*status) {
+                    memory.remove(&fill.key);
+                }
+            }
             // An error never replaces a good copy.
             Fetched::Failed(_) | Fetched::Whole { reason: Reason::Status, .. } => {}
             Fetched::Unshared(reply) if says_nothing(reply.response.status()) => {}
@@ -45,6 +53,9 @@ impl Proxy {
                 } else {
                     unshared.remove(mark)
                 }
+                if *reason == Reason::Cold {
+                    self.watch_for_splits(visit, &fill.key, entry);
+                }
                 self.keep(fill, entry);
             }
         }
@@ -61,8 +72,8 @@ impl Proxy {
     ) -> Entry {
         let (now, route) = (Moment::now(), self.route(visit));
         let mut headers = stored::headers(&head.headers, SystemTime::now());
-        if route.is_some() && head.status == StatusCode::OK && !headers.contains_key(ETAG) {
-            headers.insert(ETAG, conditional::etag(body));
+        if route.is_some() && head.status.is_success() {
+            etag::add_hash(&mut headers, body);
         }
         let mut life = match (route, terms) {
             (Some((route, _)), Some(terms)) => {
@@ -83,6 +94,7 @@ impl Proxy {
             response: Stored::new(head.status, &headers, body),
             variant: Variant::new(vary, selector),
             shareable: terms.shareable,
+            from_credentials: visit.standing == Standing::Bypass,
             must_revalidate: terms.must_revalidate || per_user,
             hits: 0.into(),
             life,
@@ -109,9 +121,4 @@ impl Proxy {
         }
         memory.insert(fill.key.clone(), entry.clone());
     }
-}
-
-/// Whether a status is about the origin's condition, and not about the resource.
-fn says_nothing(status: StatusCode) -> bool {
-    status.is_server_error() || matches!(status, StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS)
 }

@@ -24,7 +24,7 @@ impl Proxy {
     /// The 429, if a limit is used up.
     async fn charge(&self, charges: Charges) -> Option<Reply> {
         let limited = self.limiter.take(charges).await.err()?;
-        Some(Reply::new(limited.response(), Reason::Limited))
+        Some(Reply::own_error(limited.response(), Reason::Limited))
     }
 
     /// Counts a trip to the origin that this client is about to cause.

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::fetch::Fill;
 use super::{Proxy, Reason, Visit};
 use crate::cache::{Demand, Entry, Progress, Stage};
 use crate::clock::Moment;
 use crate::config::Consistency;
 use crate::route::Standing;
+
+const GOOD_BEFORE_OUTAGE: Duration = Duration::from_secs(60);
 
 pub enum Lookup {
     Hit(Arc<Entry>, Reason),
@@ -57,13 +60,34 @@ impl Proxy {
         }
     }
 
-    /// Whether an entry may stand in when the origin fails.
+    /// Whether an entry may stand in for some failures of the origin. [`Proxy::backup`] says for which.
     pub(super) fn is_backup(&self, visit: &Visit, entry: &Entry) -> bool {
         !self.is_strict(visit)
             && !entry.must_revalidate
             && entry.fence.is_intact()
             && entry.life.stage(Moment::now()) <= Stage::Backup
             && entry.other_variant(&visit.request.headers).is_none()
+    }
+
+    /// The copy to serve in place of a failure that has this reason.
+    ///
+    /// If the feed cannot vouch for the copy, its row may have been deleted, and an application often fails on just such
+    /// a URL. So it is served only while the origin fails as a whole, and if it was good until shortly before that.
+    pub(super) fn backup<'a>(
+        &self,
+        visit: &Visit,
+        fill: &'a Fill,
+        failure: Reason,
+    ) -> Option<&'a Arc<Entry>> {
+        let (entry, progress) =
+            (fill.stale.as_ref().filter(|entry| self.is_backup(visit, entry))?, self.progress());
+        if entry.meets(&fill.demand.renewed(progress)) {
+            return Some(entry);
+        }
+        let outage = self.route(visit).and_then(|(_, state)| state.lane.outage());
+        let began = outage.or((failure == Reason::Saturated).then_some(visit.began))?;
+        let good_until = entry.fence.basis.confirmed_at(progress).max(entry.fence.as_of);
+        (good_until + GOOD_BEFORE_OUTAGE >= began).then_some(entry)
     }
 }
 
@@ -80,9 +104,6 @@ pub fn judge(visit: &Visit, entry: Arc<Entry>, demand: &Demand, now: Moment) -> 
         let (age, lifetime) = (now.since(life.born), life.fresh_until.since(life.born));
         if asked.no_store || asked.refuses(age, lifetime) {
             return Lookup::Miss(Some(entry), Reason::Request);
-        }
-        if stage > Stage::Grace && !entry.must_revalidate && asked.tolerates(age, lifetime) {
-            return Lookup::Hit(entry, Reason::Memory);
         }
     }
     match stage {

@@ -8,6 +8,7 @@
 //! `lookup`, `read`, `flight`, `fence` and `guard` decide what may be served. `fetch`, `pass` and `reply` speak HTTP.
 
 mod audit;
+mod cors;
 mod explain;
 mod fence;
 mod fetch;
@@ -26,6 +27,8 @@ mod reply;
 mod route;
 mod send;
 mod shadow;
+mod sharing;
+mod splits;
 mod sql_tables;
 mod tally;
 mod turn;
@@ -58,12 +61,12 @@ use crate::clock::Moment;
 use crate::config::{Config, Counted, Route};
 use crate::feed::Feed;
 use crate::fleet::Fleet;
-use crate::guard::Guards;
+use crate::guard::{Guards, Samples};
 use crate::http::{Body, buffer, conditional, forward};
 use crate::limit::{Charges, Limiter};
 use crate::origin::{Admission, Origin};
 use crate::route::{Router, Standing};
-use crate::server::Client;
+use crate::server::{Client, Refusal};
 use crate::shadow::Survey;
 use crate::sql::SqlRoutes;
 use crate::traffic::Counts;
@@ -88,6 +91,9 @@ pub struct Traffic {
     flights: Flights<flight::Landing>,
     unshared: unshared::Unshared,
     read_ahead: buffer::ReadAhead,
+    samples: Samples,
+    allowed: cors::Allowed,
+    last_fetches: splits::LastFetches,
     /// Stands in for the feed's when there is no database.
     no_progress: Progress,
     pub off_route: Tally,
@@ -101,6 +107,7 @@ pub struct Proxy {
     pub router: Router,
     /// In the order of `config.routes`.
     pub routes: Vec<Arc<RouteState>>,
+    pub off_route_splits: splits::Splits,
     origin: Option<Arc<Origin>>,
     limiter: Limiter,
 }
@@ -134,7 +141,15 @@ impl Proxy {
             feed.need(config.routes.iter().flat_map(route::wants), max_staleness.unwrap_or(Duration::MAX));
         }
         let limiter = Limiter::new(&config, core.fleet.clone(), before.map(|before| &before.limiter));
-        Self { router: Router::new(&config), config, core, routes, origin, limiter }
+        Self {
+            router: Router::new(&config),
+            config,
+            core,
+            routes,
+            off_route_splits: Default::default(),
+            origin,
+            limiter,
+        }
     }
 
     /// Puts a new proxy in the place of the current one, if `wanted` says so of that. Making a proxy tells the feed
@@ -157,11 +172,15 @@ impl Proxy {
         self: &Arc<Self>,
         request: Request<Incoming>,
         client: &Client,
+        refusal: Option<Refusal>,
     ) -> impl Future<Output = Response<Body>> + use<> {
         let (request, body) = request.into_parts();
         let route = self.router.find(&request.uri);
         let mut visit =
             Visit { request, client: *client, began: Moment::now(), route, standing: Standing::Anonymous };
+        if let Some(refusal) = refusal {
+            return Either::Left(ready(self.turn_away(&visit, refusal)));
+        }
         let has_body = !body.is_end_stream();
         let mut next = match self.charges(&visit, Counted::Requests) {
             _ if self.core.shadow.is_some() => Next::Shadow,
@@ -171,9 +190,9 @@ impl Proxy {
         if let Next::Reply(reply) = next {
             return Either::Left(ready(self.finish(&visit, reply)));
         }
-        let proxy = self.clone();
+        let (proxy, cross_origin) = (self.clone(), self.cross_origin(&visit));
         let rest = async move {
-            let reply = loop {
+            let mut reply = loop {
                 match next {
                     Next::Reply(reply) => break reply,
                     Next::Charge(charges) => {
@@ -188,6 +207,7 @@ impl Proxy {
                     Next::Shadow => break Box::pin(proxy.shadow(&mut visit, body.into(), has_body)).await,
                 }
             };
+            proxy.core.traffic.allowed.settle(&cross_origin, &mut reply);
             proxy.finish(&visit, reply)
         };
         Either::Right(rest.boxed())
@@ -229,7 +249,21 @@ impl Proxy {
             return Some(Reason::Uncached);
         }
         visit.standing = self.router.key(found, request, tls, key);
-        (visit.standing == Standing::Bypass).then_some(Reason::Credentials)
+        match visit.standing {
+            Standing::Bypass => Some(Reason::Credentials),
+            Standing::Anonymous if self.is_personal(visit) => {
+                self.router.prepare_fill(found, &mut visit.request);
+                Some(Reason::Personal)
+            }
+            _ => None,
+        }
+    }
+
+    #[cold]
+    fn turn_away(&self, visit: &Visit, refusal: Refusal) -> Response<Body> {
+        let mut response = refusal.response(visit.request.version);
+        self.core.traffic.allowed.grant(&self.cross_origin(visit), &mut response);
+        response
     }
 
     fn finish(&self, visit: &Visit, reply: Reply) -> Response<Body> {

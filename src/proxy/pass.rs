@@ -5,8 +5,8 @@ use http::{Request, Response, StatusCode};
 
 use super::{Proxy, Reason, Reply, Visit};
 use crate::clock::Moment;
-use crate::http::{Body, forward, invalidation, problem};
-use crate::origin::Class;
+use crate::http::{Body, etag, forward, invalidation, problem};
+use crate::origin::{self, Class};
 
 impl Proxy {
     /// Passes a request through as it is. It takes the visit's headers with it.
@@ -18,11 +18,21 @@ impl Proxy {
     }
 
     pub(super) async fn pass_uncharged(&self, visit: &mut Visit, body: Body, reason: Reason) -> Reply {
-        if let Some(result) = self.run_statement(visit, Class::Pass).await {
-            return result
-                .map_or_else(|error| Reply::failure(&error), |(answer, _)| Reply::new(answer, reason));
+        match self.forward(visit, body).await {
+            Ok(response) => Reply::new(response, reason),
+            Err(error) => Reply::failure(&error),
         }
-        let Some(origin) = &self.origin else { return Reply::new(no_origin(), reason) };
+    }
+
+    pub(super) async fn forward(
+        &self,
+        visit: &mut Visit,
+        body: Body,
+    ) -> Result<Response<Body>, origin::Error> {
+        if let Some(result) = self.run_statement(visit, Class::Pass).await {
+            return result.map(|(answer, _)| answer);
+        }
+        let Some(origin) = &self.origin else { return Ok(no_origin()) };
         let is_write = !visit.request.method.is_safe();
         let host = visit.request.headers.get(HOST).filter(|_| is_write).cloned();
         let mut request = Request::new(body);
@@ -34,6 +44,7 @@ impl Proxy {
         if let Some(clients) = request.headers().get(&forward::X_FORWARDED_FOR) {
             visit.request.headers.insert(&forward::X_FORWARDED_FOR, clients.clone());
         }
+        etag::restore_conditions(&visit.request.method, request.headers_mut());
         forward::request(request.headers_mut(), visit.request.version, visit.client.peer, visit.client.tls);
 
         // A write has its own handler, whose errors say nothing about the route's reads, nor theirs about it.
@@ -44,7 +55,7 @@ impl Proxy {
             let host = host.as_ref().and_then(|host| host.to_str().ok()).unwrap_or_default();
             self.after_write(visit, host, result.as_ref().ok()).await;
         }
-        result.map_or_else(|error| Reply::failure(&error), |response| Reply::new(response, reason))
+        result
     }
 
     /// Holds a write's response until reads through this instance will see it.

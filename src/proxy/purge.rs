@@ -1,12 +1,15 @@
 //! Purging by hand: from what a person names to the tags that stand for it.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
+use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
 
 use super::{Core, Proxy};
 use crate::cache::Tag;
 use crate::config::{Dependency, Source, TableName};
+use crate::feed::Scope;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -37,7 +40,7 @@ impl Core {
     /// Invalidates tags here at once. In a fleet, the result completes when the leader has done so too.
     pub fn purge_soon(&self, tags: Vec<Tag>) -> Option<tokio::sync::oneshot::Receiver<()>> {
         self.tokens.invalidate(&tags);
-        Some(self.feed.as_ref().filter(|_| self.fleet.is_some())?.barriers.ask(false, tags))
+        Some(self.feed.as_ref().filter(|_| self.fleet.is_some())?.barriers.ask(Scope::Rows, tags))
     }
 }
 
@@ -60,14 +63,21 @@ impl Proxy {
         Ok(match purge {
             Purge::All(true) => (vec![Tag::everything()], "everything".into()),
             Purge::All(false) => return Err("`all` must be true".into()),
-            Purge::SurrogateKey(key) => {
-                (vec![Tag::surrogate(key.as_bytes())], format!("responses with Surrogate-Key {key}"))
+            Purge::SurrogateKey(keys) => {
+                if keys.contains('*') {
+                    return Err(
+                        "a Surrogate-Key cannot be purged by a wildcard: name each key, or purge a route"
+                            .into(),
+                    );
+                }
+                let tags: Vec<_> =
+                    [Tag::any_surrogate()].into_iter().chain(Tag::surrogates(keys.as_bytes())).collect();
+                if tags.len() == 1 {
+                    return Err("the Surrogate-Key is empty".into());
+                }
+                (tags, format!("responses with Surrogate-Key {keys}"))
             }
-            Purge::Url(url) => {
-                let uri = super::explain::parse_url(url)?;
-                let target = self.router.keyed_target(self.router.find(&uri), &uri);
-                (vec![Tag::url(&target)], format!("every variant of {target}"))
-            }
+            Purge::Url(url) => self.url_tags(url)?,
             Purge::Route(path) => {
                 let paths = || self.config.routes.iter().map(|route| route.path.as_str());
                 if !paths().any(|known| known == path) {
@@ -90,12 +100,46 @@ impl Proxy {
                 };
                 let values: Option<Vec<_>> =
                     row.shape.columns.iter().zip(&row.sources).map(literal).collect();
-                let values = values
+                let mut values = values
                     .filter(|values| !values.is_empty())
                     .ok_or("name a row by its values, as in products.id = 7")?;
-                (self.row_tags(&row.shape.table, &values)?, format!("all that depends on {row}"))
+                let (table, named) = (&row.shape.table, values.len());
+                values.retain(|(_, value)| !value.contains(['*', '%']));
+                let what = if values.len() == named {
+                    format!("all that depends on {row}")
+                } else {
+                    format!("all that depends on {table}, whatever its value where the purge has a wildcard")
+                };
+                (self.row_tags(table, &values)?, what)
             }
         })
+    }
+
+    /// Entries are not kept in the order of their URLs, so a wildcard widens to all that it could match.
+    fn url_tags(&self, url: &str) -> Result<(Vec<Tag>, String), String> {
+        let uri = super::explain::parse_url(url)?;
+        let target = self.router.keyed_target(self.router.find(&uri), &uri);
+        if !target.contains('*') && !uri.path().contains('{') {
+            // People type letters that clients send encoded.
+            let encoded = utf8_percent_encode(&target, CONTROLS).to_string();
+            return Ok((vec![Tag::url(&target), Tag::url(&encoded)], format!("every variant of {target}")));
+        }
+        let fixed = |path: &str| {
+            path.split(['*', '{']).next().map_or_default(|start| start.trim_suffix('.').to_owned())
+        };
+        let (start, near) = (fixed(uri.path()), self.router.find_loosely(&uri));
+        let could_match = |path: &&str| match near.filter(|_| start == uri.path()) {
+            Some(near) => *path == self.router.route(near).path.as_str(),
+            None => {
+                fixed(path).starts_with(&start) || (path.contains('{') && start.starts_with(&fixed(path)))
+            }
+        };
+        let paths: BTreeSet<_> =
+            self.config.routes.iter().map(|route| route.path.as_str()).filter(could_match).collect();
+        let tags = paths.iter().map(|path| Tag::route(path)).chain([Tag::off_route()]).collect();
+        let routes: String = paths.iter().take(50).map(|path| format!("route {path}, ")).collect();
+        let more = if paths.len() > 50 { "more routes, " } else { "" };
+        Ok((tags, format!("all that {target} could match: {routes}{more}responses on no route")))
     }
 
     /// What a change to a row would invalidate, if only these of its values were known.

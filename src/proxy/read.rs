@@ -41,14 +41,18 @@ impl Proxy {
         self.look(visit, &mut key, Moment::now())
     }
 
-    pub(super) async fn read(self: &Arc<Self>, visit: &Visit, fill: Fill) -> Reply {
-        let verdict = self.guard(visit).await;
-        if let Verdict::Missing = verdict {
-            return self.refusal(visit);
-        }
+    pub(super) async fn read(self: &Arc<Self>, visit: &Visit, mut fill: Fill) -> Reply {
+        let sample = match self.guard(visit, &fill.key).await {
+            Verdict::Refuse(reply) => return reply,
+            Verdict::Sample(missing) => Some(missing),
+            Verdict::Pass => None,
+        };
+        fill.sample = sample.clone();
         // Boxed, so that strict hits and refusals do not pay for its size.
         let reply = Box::pin(self.miss(visit, fill)).await;
-        self.check_guard(visit, verdict, &reply);
+        if let Some(missing) = sample {
+            self.check_reading(visit, missing, &reply);
+        }
         reply
     }
 
@@ -81,15 +85,22 @@ impl Proxy {
         if visit.wants_less_than_all() && (known_unshared || visit.route.is_none() && fill.stale.is_none()) {
             return self.pass(&mut self.as_keyed(visit), Body::Empty, fill.reason).await;
         }
+        let mut not_to_fill = self.why_not_to_fill(visit, &fill);
         if !known_unshared
+            && not_to_fill.is_none()
             && visit.standing != Standing::Bypass
             && fill.reason != Reason::Request
-            && let Some(reply) = self.collapse(visit, &mut fill).await
         {
-            return reply;
+            if let Some(reply) = self.collapse(visit, &mut fill).await {
+                return reply;
+            }
+            not_to_fill = self.why_not_to_fill(visit, &fill);
         }
         if let Some(refusal) = self.charge_miss(visit).await {
             return refusal;
+        }
+        if let Some(reason) = not_to_fill {
+            return self.or_backup(visit, self.ask_as_client(visit, &fill, reason, false).await, &fill);
         }
         let fetched = self.fetch(visit, &fill, self.fence(visit)).await;
         self.answer(visit, fetched, &fill).await
@@ -130,7 +141,7 @@ impl Proxy {
     }
 
     /// The visit less what its key leaves out, such as credentials on a `public` route.
-    fn as_keyed(&self, visit: &Visit) -> Visit {
+    pub(super) fn as_keyed(&self, visit: &Visit) -> Visit {
         let mut visit = visit.clone();
         if let Some(found) = visit.route {
             self.router.prepare_fill(found, &mut visit.request);
@@ -196,16 +207,15 @@ impl Proxy {
                 self.pass_uncharged(&mut self.as_keyed(visit), Body::Empty, reason).await
             }
             Fetched::Unshared(reply) => reply,
+            Fetched::Discarded(_, reason) => self.ask_as_client(visit, fill, reason, true).await,
             Fetched::Failed(error) => Reply::failure(&error),
         };
         self.or_backup(visit, reply, fill)
     }
 
     fn or_backup(&self, visit: &Visit, reply: Reply, fill: &Fill) -> Reply {
-        match fill.stale.as_ref().filter(|_| origin::is_failure(reply.response.status())) {
-            Some(entry) if self.is_backup(visit, entry) => {
-                Reply::from_entry(visit, entry, Reason::Backup, Moment::now())
-            }
+        match origin::is_failure(reply.response.status()).then(|| self.backup(visit, fill, reply.reason)) {
+            Some(Some(entry)) => Reply::from_entry(visit, entry, Reason::Backup, Moment::now()),
             _ => reply,
         }
     }

@@ -50,6 +50,8 @@ pub enum Reason {
     Uncached,
     /// The request has a body, an upgrade, or a condition that only the origin can judge.
     Unusual,
+    /// An audit has found that the page depends on who asks.
+    Personal,
     /// In shadow mode the origin answers everything.
     Shadow,
     /// A rate limit was reached.
@@ -65,6 +67,10 @@ pub enum Reason {
     NoCache,
     /// The response sets a cookie.
     SetCookie,
+    /// A header of the response hands out a session or token. `not_credentials` lists those that only look so.
+    Token,
+    /// The origin refused a fill that was sent as nobody, so each client's own request goes to it.
+    Refused,
     /// The response is a stream, or has trailers.
     Stream,
     /// The origin said `Vary: *`, or that the response depends on the client's address.
@@ -109,7 +115,9 @@ impl Reason {
             Self::Expired | Self::Changed | Self::Unconfirmed => "; fwd=stale",
             Self::Request => "; fwd=request",
             Self::Method => "; fwd=method",
-            Self::Credentials | Self::Uncached | Self::Unusual | Self::Shadow => "; fwd=bypass",
+            Self::Credentials | Self::Uncached | Self::Unusual | Self::Personal | Self::Shadow => {
+                "; fwd=bypass"
+            }
             Self::Limited | Self::Saturated | Self::CircuitOpen => "",
             _ => "; fwd=miss",
         }
@@ -139,6 +147,7 @@ impl From<Unstorable> for Reason {
             Unstorable::Private => Self::Private,
             Unstorable::NoCache | Unstorable::Expired => Self::NoCache,
             Unstorable::SetCookie => Self::SetCookie,
+            Unstorable::Token => Self::Token,
             Unstorable::EventStream => Self::Stream,
             Unstorable::VaryStar => Self::Varies,
             Unstorable::Credentials => Self::Credentials,

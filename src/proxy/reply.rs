@@ -14,12 +14,18 @@ use crate::origin;
 pub struct Reply {
     pub response: Response<Body>,
     pub reason: Reason,
+    /// seawall made it up, where the origin gave no answer.
+    pub is_own_error: bool,
 }
 
 impl Reply {
     pub fn new(mut response: Response<Body>, reason: Reason) -> Self {
         reason.mark(response.headers_mut(), None);
-        Self { response, reason }
+        Self { response, reason, is_own_error: false }
+    }
+
+    pub fn own_error(response: Response<Body>, reason: Reason) -> Self {
+        Self { is_own_error: true, ..Self::new(response, reason) }
     }
 
     pub fn from_entry(visit: &Visit, entry: &Arc<Entry>, reason: Reason, now: Moment) -> Self {
@@ -46,6 +52,7 @@ impl Reply {
                 stored.body(),
             ),
             reason,
+            is_own_error: false,
         }
     }
 
@@ -57,7 +64,7 @@ impl Reply {
     }
 
     pub fn problem(status: StatusCode, detail: &str, reason: Reason) -> Self {
-        Self::new(problem::response(status, detail), reason)
+        Self::own_error(problem::response(status, detail), reason)
     }
 
     /// The one place where the origin's errors become HTTP. Their causes go to the log only.
@@ -71,7 +78,7 @@ impl Reply {
         };
         tracing::debug!(cause = std::error::Error::source(error), "{error}");
         match error.retry_after() {
-            Some(wait) => Self::new(problem::retry_after(status, &detail, wait), reason),
+            Some(wait) => Self::own_error(problem::retry_after(status, &detail, wait), reason),
             None => Self::problem(status, &detail, reason),
         }
     }

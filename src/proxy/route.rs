@@ -1,13 +1,15 @@
 //! What the proxy keeps for each route while it runs.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
 
 use super::Core;
 use super::audit::Audit;
+use super::guard::GuardState;
+use super::sharing::Sharing;
+use super::splits::Splits;
 use super::tally::Tally;
 use crate::cache::{ShapeId, Tag};
-use crate::clock::AtomicMoment;
 use crate::config::Route;
 use crate::feed::{Want, Watch};
 use crate::origin::Lane;
@@ -17,11 +19,9 @@ pub struct RouteState {
     pub lane: Arc<Lane>,
     /// The coverage of `depends_on`, in its order. `None` if only time expires the route.
     pub watch: Option<Arc<Watch>>,
-    pub guard: Option<ShapeId>,
-    /// When the guard last let a refusal through to check itself.
-    pub guard_checked: AtomicMoment,
-    /// Set once the origin has been seen to read the guard's key in its own way.
-    pub misread: OnceLock<String>,
+    pub guard: Option<GuardState>,
+    pub sharing: Sharing,
+    pub splits: Splits,
     pub tally: Tally,
     pub audit: Audit,
     /// Fills for which a dependency had to be widened to its whole table.
@@ -40,13 +40,26 @@ impl RouteState {
                 .as_ref()
                 .filter(|_| route.cache && !shapes.is_empty())
                 .map(|feed| feed.watch(shapes)),
-            guard: route.guard.as_ref().map(|guard| ShapeId::of(&guard.shape)),
-            guard_checked: AtomicMoment::default(),
-            misread: OnceLock::new(),
+            guard: route.guard.as_ref().map(|guard| GuardState::new(ShapeId::of(&guard.shape))),
+            sharing: Sharing::default(),
+            splits: Splits::default(),
             tally: Tally::default(),
             audit: Audit::default(),
             widened: AtomicU64::new(0),
         }
+    }
+
+    /// Why the origin has been seen to read the guard's key in its own way.
+    pub fn misread(&self) -> Option<&String> {
+        self.guard.as_ref()?.misread.get()
+    }
+
+    /// What costs the route hits, each with what mends it.
+    pub fn advice(&self, route: &Route) -> Vec<String> {
+        let guard =
+            self.guard.as_ref().filter(|guard| guard.misread.get().is_none()).and_then(GuardState::note);
+        let splits = self.splits.advice(Some(route), &route.policy);
+        splits.into_iter().chain(self.audit.note()).chain(guard).collect()
     }
 }
 

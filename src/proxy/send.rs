@@ -1,50 +1,88 @@
 //! Making a fill's request, and putting it to the origin or to the route's statement.
 
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use http::header::ALLOW;
-use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version};
 
+use super::fetch::Fill;
 use super::pass::no_origin;
+use super::sharing::Sender;
 use super::{Proxy, Visit};
 use crate::cache::Entry;
 use crate::http::encoding::Accepted;
-use crate::http::{Body, conditional, forward, problem};
+use crate::http::{Body, conditional, forward, problem, stored};
 use crate::origin::{self, Class, Permit};
 
+/// The origin's answer to a fill.
+pub struct Exchange {
+    pub head: http::response::Parts,
+    pub body: Body,
+    /// Hold it until the body has been read.
+    pub permit: Option<Permit>,
+    pub sent: SystemTime,
+    pub sender: Sender,
+}
+
 impl Proxy {
-    /// The request that can answer every client with this key. Also says whether it asks to revalidate.
-    pub(super) fn fill_request(
+    /// Sends the request that can answer every client with this key. A 304 comes back as the `validating` entry.
+    pub(super) async fn exchange(
         &self,
         visit: &Visit,
-        validating: Option<&Arc<Entry>>,
-    ) -> (Request<Body>, bool) {
-        let mut request = visit.request.clone();
-        request.method = Method::GET;
-        // In shadow mode the response is the client's own, so the origin must see what the client sent.
-        if let Some(found) = visit.route.filter(|_| self.core.shadow.is_none()) {
-            self.router.prepare_fill(found, &mut request);
+        fill: &Fill,
+        validating: Option<&Entry>,
+    ) -> Result<Exchange, origin::Error> {
+        self.exchange_as(self.sender(visit, fill), visit, fill.class, validating).await
+    }
+
+    pub(super) async fn exchange_as(
+        &self,
+        sender: Sender,
+        visit: &Visit,
+        class: Class,
+        validating: Option<&Entry>,
+    ) -> Result<Exchange, origin::Error> {
+        let mut request = self.fill_request(visit, &sender);
+        let validating = validating
+            .filter(|stale| conditional::revalidate(request.headers_mut(), &stale.response.headers()));
+        let sent = SystemTime::now();
+        let (response, permit) = self.send(visit, request, class).await?;
+        let (mut head, mut body) = response.into_parts();
+        if let Some(stale) = validating.filter(|_| head.status == StatusCode::NOT_MODIFIED) {
+            head.headers = stored::freshen(&stale.response.headers(), &head.headers);
+            (head.status, body) = (stale.response.status(), stale.response.body().into());
         }
+        Ok(Exchange { head, body, permit, sent, sender })
+    }
+
+    fn fill_request(&self, visit: &Visit, sender: &Sender) -> Request<Body> {
+        // In shadow mode the response is the client's own, so the origin must see what the client sent.
+        let mut request =
+            if self.core.shadow.is_some() { visit.request.clone() } else { self.as_keyed(visit).request };
+        request.method = Method::GET;
         let headers = &mut request.headers;
         Accepted::of(headers).ask(headers);
         conditional::strip(headers);
-        let conditional =
-            validating.is_some_and(|stale| conditional::revalidate(headers, &stale.response.headers()));
-        (Request::from_parts(request, Body::Empty), conditional)
+        let (version, peer) = match (sender, visit.route) {
+            (Sender::Nobody { shown }, Some(found)) => {
+                (Version::HTTP_11, self.router.anonymize(found, headers, visit.client.peer, shown))
+            }
+            _ => (request.version, visit.client.peer),
+        };
+        forward::request(headers, version, peer, visit.client.tls);
+        Request::from_parts(request, Body::Empty)
     }
 
-    /// Sends a fill. Hold the permit until the body has been read.
-    pub(super) async fn send(
+    async fn send(
         &self,
         visit: &Visit,
-        mut request: Request<Body>,
+        request: Request<Body>,
         class: Class,
     ) -> Result<(Response<Body>, Option<Permit>), origin::Error> {
         if let Some(result) = self.run_statement(visit, class).await {
             return result;
         }
         let Some(origin) = &self.origin else { return Ok((no_origin(), None)) };
-        forward::request(request.headers_mut(), visit.request.version, visit.client.peer, visit.client.tls);
         let (response, permit) =
             origin.fetch(request, class, self.route(visit).map(|(_, state)| &state.lane)).await?;
         Ok((response, Some(permit)))
@@ -67,7 +105,7 @@ impl Proxy {
             let mut permit = self.core.admission.admit(class, Some(&state.lane), visit.target()).await?;
             let response = sql.answer(&self.router, found, statement, &visit.request).await;
             if origin::is_failure(response.status()) {
-                permit.failed()
+                permit.failed(response.status() == StatusCode::SERVICE_UNAVAILABLE)
             } else {
                 permit.succeeded()
             }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::fetch::{Fetched, Fill};
-use super::guard::Verdict;
 use super::lookup::Lookup;
 use super::{Proxy, Reason, Reply, Visit};
 use crate::http::Body;
@@ -30,14 +29,20 @@ impl Proxy {
 
         let (base, demand) = (key.len(), self.bounded_demand(visit));
         let lookup = self.lookup(visit, &mut key, &demand, visit.began);
-        let missing = self.missing_key(visit);
-        let fill = Fill { base, ..Fill::new(visit, key.into(), Reason::Shadow, demand, Class::Pass) };
+        let missing = self.missing(visit, &key);
+        let is_refused = missing.as_ref().is_some_and(|missing| self.would_refuse(visit, missing));
+        let fill = Fill {
+            base,
+            sample: missing.clone(),
+            ..Fill::new(visit, key.into(), Reason::Shadow, demand, Class::Pass)
+        };
         let (entry, own_headers, storable) = match self.try_fetch(visit, &fill, self.fence(visit)).await {
             Ok(Fetched::Whole { entry, own_headers, reason }) => (entry, own_headers, reason),
             Ok(Fetched::Unshared(reply)) => {
                 would(bypass.unwrap_or(reply.reason));
                 return reply;
             }
+            Ok(Fetched::Discarded(..)) => return self.pass(visit, body, Reason::Shadow).await,
             Ok(Fetched::Failed(error)) => return Reply::failure(&error),
             Err(error) => return Reply::failure(&error),
         };
@@ -47,10 +52,10 @@ impl Proxy {
             return reply;
         }
 
-        let outcome = match (&lookup, &missing) {
-            (Lookup::Hit(_, reason), _) => *reason,
-            (_, Some(_)) => Reason::Guard,
-            (Lookup::Miss(_, reason), None) => bypass.unwrap_or(*reason),
+        let outcome = match &lookup {
+            Lookup::Hit(_, reason) => *reason,
+            Lookup::Miss(..) if is_refused => Reason::Guard,
+            Lookup::Miss(_, reason) => bypass.unwrap_or(*reason),
         };
         would(outcome);
         let parts = self.router.key_parts(visit.route, &visit.request, visit.client.tls);
@@ -61,8 +66,8 @@ impl Proxy {
         if outcome != Reason::Memory && visit.standing != Standing::Bypass {
             self.keep(&fill, &entry);
         }
-        if let Some((guard, key)) = missing {
-            self.check_guard(visit, Verdict::Check(guard, key), &reply);
+        if let Some(missing) = missing {
+            self.check_reading(visit, missing, &reply);
         }
         reply
     }

@@ -24,8 +24,8 @@ impl Proxy {
         // The flight before may have landed between this request's look in memory and its start.
         let (progress, began) = (self.progress(), Moment::now());
         let waiting = fill.demand.renewed(progress).waiting_from(began);
+        let stalest = if fill.class == Class::Refresh { Stage::Fresh } else { Stage::Grace };
         let usable = |entry: &Entry| {
-            let stalest = if fill.class == Class::Refresh { Stage::Fresh } else { Stage::Grace };
             entry.life.stage(began) <= stalest
                 && (entry.meets(&waiting) || entry.meets(&waiting.renewed(progress)))
         };
@@ -56,6 +56,9 @@ impl Proxy {
                         known.life.born >= entry.life.born && self.is_backup(visit, known)
                     };
                     fill.stale = fill.stale.take().filter(is_better).or(Some(entry));
+                    if fill.class == Class::Fill {
+                        fill.class = Class::Refill;
+                    }
                 }
                 _ => {}
             }

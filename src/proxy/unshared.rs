@@ -9,6 +9,7 @@ use strum::VariantArray;
 use super::{Next, Proxy, Reason, Reply, Visit};
 use crate::clock::Moment;
 use crate::http::Body;
+use crate::http::forward::X_FORWARDED_FOR;
 use crate::route::Standing;
 
 const SLOTS: usize = 1 << 16;
@@ -28,6 +29,13 @@ pub struct Mark {
     second: u32,
 }
 
+#[derive(Hash)]
+pub enum Event {
+    Request,
+    /// A shared fill is tried again before the key's time is up.
+    Retry,
+}
+
 impl Default for Unshared {
     fn default() -> Self {
         Self { slots: (0..SLOTS).map(|_| AtomicU64::new(0)).collect(), hasher: Default::default() }
@@ -35,10 +43,11 @@ impl Default for Unshared {
 }
 
 impl Unshared {
-    /// Off a route, requests with and without credentials have one key, and what is true of one kind says nothing
-    /// of the other.
+    /// Requests with and without `X-Forwarded-For` have one key, as off a route do those with and without credentials.
+    /// What is true of one kind says nothing of the other.
     pub fn mark(&self, visit: &Visit, key: &[u8]) -> Mark {
-        let hash = self.hasher.hash_one((key, visit.standing == Standing::Bypass));
+        let is_forwarded = visit.request.headers.contains_key(&X_FORWARDED_FOR);
+        let hash = self.hasher.hash_one((key, visit.standing == Standing::Bypass, is_forwarded));
         Mark { hash, second: visit.began.since(Moment::LONG_AGO).as_secs() as u32 }
     }
 
@@ -57,6 +66,14 @@ impl Unshared {
         let held = self.slot(mark).load(Ordering::Relaxed);
         let current = held >> 40 == mark.hash >> 40 && held as u32 >= mark.second;
         Reason::VARIANTS.get(usize::from((held >> 32) as u8)).copied().filter(|_| current)
+    }
+
+    /// Notes an event, and says whether it is the key's first of that kind lately.
+    pub fn is_first(&self, event: Event, mark: Mark) -> bool {
+        let noted = Mark { hash: self.hasher.hash_one((mark.hash, event)), ..mark };
+        let is_first = self.why(noted).is_none();
+        self.insert(noted, Reason::Cold);
+        is_first
     }
 
     fn slot(&self, mark: Mark) -> &AtomicU64 {

@@ -6,6 +6,7 @@ use http::request::Parts;
 
 use crate::clock::Moment;
 use crate::http::directives::RequestDirectives;
+use crate::http::range;
 use crate::route::{Match, Standing};
 use crate::server::Client;
 
@@ -24,9 +25,10 @@ impl Visit {
         self.request.uri.path_and_query().map_or("/", |target| target.as_str())
     }
 
-    /// Whether it asks for headers only, or for a range.
+    /// Whether it asks for headers only, or for a range of bytes.
     pub fn wants_a_part(&self) -> bool {
-        self.request.method == Method::HEAD || self.request.headers.contains_key(RANGE)
+        let headers = &self.request.headers;
+        self.request.method == Method::HEAD || (headers.contains_key(RANGE) && !range::is_for_origin(headers))
     }
 
     /// Whether it asks for a part, or only if something has changed.

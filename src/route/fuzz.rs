@@ -34,7 +34,7 @@ fn requests(check: impl Fn(&Router, Match, Parts)) {
         "/p/1/a/b?embed=a\nauthorization: x\ncookie: s=1\naccept: a\naccept: b",
         &jwt,
     ];
-    let words = "/|/..|//|%2F|%2e|%25|%20|%3A|+|?|&|&id=1|&utm=1|&embed=b|[]|mine|\ncookie: |; _ga=|\nx-tenant: |\nhost: ";
+    let words = "/|/..|//|%2F|%2e|%25|%20|%3A|+|?|&|&id=1|&utm=1|&token=k|;jwt=k|&key=a|&embed=b|[]|mine|\ncookie: |; _ga=|\nx-tenant: |\nhost: ";
     let router = router(ROUTES);
     fuzz::bytes(&seeds, words, |input| {
         let (target, lines) = input.split_at(input.iter().position(|&b| b == b'\n').unwrap_or(input.len()));
@@ -59,8 +59,8 @@ fn key(router: &Router, found: Match, request: &Parts) -> Vec<u8> {
 #[test]
 fn requests_with_one_key_ask_the_origin_the_same() {
     let is_harmless = |name: &str| {
-        known::names(known::HARMLESS_HEADERS).any(|known| known == name)
-            || known::prefixes(known::HARMLESS_HEADERS).any(|prefix| name.starts_with(prefix))
+        let lists = [known::HARMLESS_HEADERS, known::CLIENT_HEADERS, known::ADDRESS_HEADERS];
+        lists.into_iter().flat_map(known::names).any(|glob| wildmatch::WildMatch::new(glob).matches(name))
     };
     let fills = RefCell::new(HashMap::new());
     requests(|router, found, mut request| {
@@ -73,7 +73,10 @@ fn requests_with_one_key_ask_the_origin_the_same() {
         }
         // The server refuses a request with several.
         headers.entry("host".into()).or_insert(vec![vec![]]).dedup();
-        let fill = (request.uri.to_string(), Accepted::of(&request.headers), headers);
+        // Credentials may stand anywhere among the other parameters.
+        let mut target: Vec<_> = request.uri.to_string().split(['?', '&']).map(str::to_owned).collect();
+        target.sort();
+        let fill = (target, Accepted::of(&request.headers), headers);
         assert_eq!(*fills.borrow_mut().entry(before).or_insert(fill.clone()), fill);
     });
 }
@@ -82,13 +85,13 @@ fn requests_with_one_key_ask_the_origin_the_same() {
 fn a_key_reads_back_into_its_fields() {
     requests(|router, found, request| {
         let key = key(router, found, &request);
-        let fields = super::key_fields(&key);
+        let fields = KeyFields::of(&key).named();
         assert_eq!(fields["query"], router.keyed_target(Some(found), &request.uri).as_bytes());
         let tenants = request.headers.get_all("x-tenant").iter().flat_map(|line| line.as_bytes());
         assert!(fields.get("header x-tenant").into_iter().flatten().eq(tenants));
     });
     fuzz::bytes(&[b"namespac\x02\x01a\x02/p\x01x\xff\x01\0\0\0\0\0\0\0v\0\0"], "\x01", |key| {
-        let fields = super::key_fields(key);
+        let fields = KeyFields::of(key).named();
         assert!(fields.values().map(Vec::len).sum::<usize>() <= key.len());
         !fields.is_empty()
     });

@@ -5,13 +5,24 @@ use http::HeaderName;
 use wildmatch::WildMatch;
 
 use super::known::{
-    CREDENTIAL_HEADERS, CREDENTIAL_WORDS, HARMLESS_HEADERS, STEERING_HEADERS, names, prefixes,
+    ADDRESS_HEADERS, CLIENT_HEADERS, CREDENTIAL_HEADERS, CREDENTIAL_WORDS, HARMLESS_HEADERS,
+    STEERING_HEADERS, names, prefixes, suffixes,
 };
+
+const COMMON: &str = "accept accept-language origin content-type x-requested-with cf-ipcountry x-request-id \
+                      x-correlation-id x-amzn-trace-id x-request-start x-real-ip cf-connecting-ip true-client-ip";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
+    /// Not keyed, and sent with a shared fill.
     Harmless,
+    /// Not keyed, and kept out of a shared fill.
+    Client,
+    /// Not keyed, and replaced in a shared fill.
+    Address,
     Keyed,
+    /// Keyed, because nothing says that it is harmless.
+    Unknown,
     Credential,
     Cookie,
     Host,
@@ -19,51 +30,52 @@ pub enum Role {
     Forwarded,
     /// Keyed without Sentry's members.
     Baggage,
+    /// Keyed unless it is in bytes.
+    Range,
 }
 
 pub struct HeaderRules {
     by_name: HashMap<Box<str>, Role>,
     by_prefix: Vec<(&'static str, Role)>,
+    by_suffix: Vec<(&'static str, Role)>,
     credential_words: Vec<&'static str>,
     ignored: Vec<WildMatch>,
-    unknown: Role,
 }
 
 impl HeaderRules {
     /// `ignored` are lower-case globs, and `keyed` wins over them.
     pub fn new(ignored: &[String], keyed: &[HeaderName]) -> Self {
-        Self::with(ignored, keyed, Role::Keyed)
-    }
-
-    /// Off a route, the origin's `Vary` says which headers matter.
-    pub fn off_route() -> Self {
-        Self::with(&[], &[], Role::Harmless)
-    }
-
-    fn with(ignored: &[String], keyed: &[HeaderName], unknown: Role) -> Self {
         let lists = [
-            (HARMLESS_HEADERS, Role::Harmless),
             (STEERING_HEADERS, Role::Keyed),
             (CREDENTIAL_HEADERS, Role::Credential),
+            (HARMLESS_HEADERS, Role::Harmless),
+            (CLIENT_HEADERS, Role::Client),
+            (ADDRESS_HEADERS, Role::Address),
         ];
         let with_role = |role| move |name| (name, role);
         let mut rules = Self {
             by_name: (lists.iter().flat_map(|&(list, role)| names(list).map(with_role(role))))
-                .filter(|(name, _)| !name.ends_with('*'))
-                .chain([("forwarded", Role::Forwarded), ("baggage", Role::Baggage)])
+                .filter(|(name, _)| !name.contains('*'))
+                .chain([("forwarded", Role::Forwarded), ("baggage", Role::Baggage), ("range", Role::Range)])
                 .map(|(name, role)| (name.into(), role))
                 .collect(),
             by_prefix: lists.iter().flat_map(|&(list, role)| prefixes(list).map(with_role(role))).collect(),
+            by_suffix: lists.iter().flat_map(|&(list, role)| suffixes(list).map(with_role(role))).collect(),
             credential_words: names(CREDENTIAL_WORDS).collect(),
             ignored: ignored.iter().map(|glob| WildMatch::new(glob)).collect(),
-            unknown,
         };
-        // Nearly every request has some of these, so they are looked up rather than worked out.
-        for name in
-            ["accept", "accept-language", "origin", "content-type", "x-requested-with", "cf-ipcountry"]
-        {
-            rules.by_name.insert(name.into(), rules.work_out(name));
+        // Most requests have some of these, so they are looked up rather than worked out.
+        for name in COMMON.split(' ') {
+            let role = rules.work_out(name);
+            rules.by_name.insert(name.into(), if role == Role::Unknown { Role::Keyed } else { role });
         }
+        // A header that is named in full is ignored whatever it is. A glob is not that deliberate.
+        let is_left_out = |name: &str| matches!(rules.role(name), Role::Client | Role::Address | Role::Range);
+        let ignored: Vec<_> = ignored
+            .iter()
+            .filter(|name| !is_left_out(name))
+            .map(|name| (name.as_str(), Role::Harmless))
+            .collect();
         let is_listed_credential = |name: &str| {
             names(CREDENTIAL_HEADERS).any(|known| known == name)
                 || prefixes(CREDENTIAL_HEADERS).any(|p| name.starts_with(p))
@@ -71,11 +83,21 @@ impl HeaderRules {
         let keyed = keyed.iter().map(|name| {
             (name.as_str(), if is_listed_credential(name.as_str()) { Role::Credential } else { Role::Keyed })
         });
-        // A header that is named in full is ignored whatever it is. A glob is not that deliberate.
-        let overrides = ignored.iter().map(|name| (name.as_str(), Role::Harmless)).chain(keyed);
         let fixed = [("host", Role::Host), ("cookie", Role::Cookie)];
-        rules.by_name.extend(overrides.chain(fixed).map(|(name, role)| (name.into(), role)));
+        let overrides = ignored.into_iter().chain(keyed).chain(fixed);
+        rules.by_name.extend(overrides.map(|(name, role)| (name.into(), role)));
         rules
+    }
+
+    /// Off a route nobody has looked at what the origin reads, so no header that is a credential, or that steers the
+    /// origin, can be ignored.
+    pub fn off_route(ignored: &[String], keyed: &[HeaderName]) -> Self {
+        let plain = Self::new(&[], &[]);
+        let matters = |name: &&String| {
+            plain.role(name) == Role::Credential || names(STEERING_HEADERS).any(|known| known == *name)
+        };
+        let ignored = ignored.iter().filter(|name| name.contains('*') || !matters(name));
+        Self::new(&ignored.cloned().collect::<Vec<_>>(), keyed)
     }
 
     #[inline]
@@ -104,10 +126,12 @@ impl HeaderRules {
             *role
         } else if (0..name.len()).any(has_word_at) {
             Role::Credential
+        } else if let Some((_, role)) = self.by_suffix.iter().find(|(suffix, _)| ends(name_bytes, suffix)) {
+            *role
         } else if self.ignored.iter().any(|glob| glob.matches(name)) {
             Role::Harmless
         } else {
-            self.unknown
+            Role::Unknown
         }
     }
 }
@@ -117,8 +141,13 @@ pub fn begins(text: &[u8], prefix: &str) -> bool {
     text.len() >= prefix.len() && prefix.bytes().zip(text).all(|(a, b)| a == *b)
 }
 
-/// A `Forwarded` line (RFC 7239) without its `for` and `by` pairs. The rest names the site, so it is keyed.
-pub fn forwarded_site(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+/// The same for `ends_with`.
+pub fn ends(text: &[u8], suffix: &str) -> bool {
+    text.len() >= suffix.len() && suffix.bytes().rev().zip(text.iter().rev()).all(|(a, b)| a == *b)
+}
+
+/// The pairs of a `Forwarded` line (RFC 7239), each with the separator after it, and whether it holds an address.
+pub fn forwarded_pairs(line: &[u8]) -> impl Iterator<Item = (&[u8], bool)> {
     line.split_inclusive(|byte| matches!(byte, b';' | b',')).map(|pair| {
         let mut parts = pair.trim_ascii_start().split(|&byte| byte == b'=');
         let is_address = parts
@@ -128,11 +157,16 @@ pub fn forwarded_site(line: &[u8]) -> impl Iterator<Item = &[u8]> {
         let is_plain = parts.next().is_some_and(|value| {
             value.iter().filter(|&&byte| byte == b'"').count() % 2 == 0 && !value.contains(&b'\\')
         });
-        match pair.last() {
-            _ if !(is_address && is_plain && parts.next().is_none()) => pair,
-            Some(b',') => b",",
-            _ => b"",
-        }
+        (pair, is_address && is_plain && parts.next().is_none())
+    })
+}
+
+/// A `Forwarded` line without its addresses. The rest names the site, so it is keyed.
+pub fn forwarded_site(line: &[u8]) -> impl Iterator<Item = &[u8]> {
+    forwarded_pairs(line).map(|(pair, is_address)| match pair.last() {
+        _ if !is_address => pair,
+        Some(b',') => b",",
+        _ => b"",
     })
 }
 

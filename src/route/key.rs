@@ -1,21 +1,25 @@
-//! Cache keys, and the matching edits to a fill's request.
+//! Cache keys.
 //!
-//! A key and its fill must agree: whatever the key leaves out is either harmless or kept from the origin.
+//! A key and its fill must agree: whatever the key leaves out is either harmless or kept from the origin, by `fill`.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use bytes::Buf;
-use http::header::{COOKIE, HOST};
+use http::header::HOST;
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Uri};
+use http::{HeaderName, Uri};
 use smallvec::SmallVec;
 
 use super::headers::{Role, baggage_context, forwarded_site};
 use super::{Match, Router, Rules, jwt};
 use crate::config::Credentials;
 use crate::http::encoding::Accepted;
+use crate::http::range;
+
+/// Stands for a header's name where a credential is a query parameter.
+pub(super) const QUERY: &str = "?";
 
 /// How a request's credentials stand on its route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +34,12 @@ pub enum Standing {
 
 type Field<'a> = (&'a str, &'a [u8]);
 
-/// The headers that tell a request from others, sorted by name. Lines of one name keep their order.
+/// What tells a request from others. Headers are sorted by name, and lines of one name keep their order.
 #[derive(Default)]
 pub(super) struct Distinct<'a> {
     pub host: &'a [u8],
+    /// The path and query, without credentials.
+    pub target: Cow<'a, str>,
     pub keyed: SmallVec<Field<'a>, 8>,
     /// Each cookie is a field of its own, since HTTP/2 may send it on a line of its own.
     pub credentials: SmallVec<Field<'a>, 4>,
@@ -47,9 +53,10 @@ impl<'a> Distinct<'a> {
         for (name, value) in &request.headers {
             let (name, value) = (name.as_str(), value.as_bytes());
             match rules.headers.role(name) {
-                Role::Harmless => {}
+                Role::Harmless | Role::Client | Role::Address => {}
+                Role::Range if !range::is_for_origin(&request.headers) => {}
                 Role::Host if *host.get_or_insert(value) == value => {}
-                Role::Keyed | Role::Host => distinct.keyed.push((name, value)),
+                Role::Keyed | Role::Unknown | Role::Range | Role::Host => distinct.keyed.push((name, value)),
                 Role::Forwarded => distinct.keyed.extend(forwarded_site(value).map(|pair| (name, pair))),
                 Role::Baggage => distinct.keyed.extend(baggage_context(value).map(|member| (name, member))),
                 Role::Credential => distinct.credentials.push((name, value)),
@@ -59,6 +66,9 @@ impl<'a> Distinct<'a> {
             }
         }
         distinct.host = host.unwrap_or_default();
+        distinct.target = rules
+            .query
+            .for_key(target(&request.uri), |pair| distinct.credentials.push((QUERY, pair.as_bytes())));
         distinct.keyed.sort_by_key(|(name, _)| (name.len(), *name));
         distinct.credentials.sort_by_key(|(name, _)| *name);
         distinct
@@ -66,8 +76,8 @@ impl<'a> Distinct<'a> {
 }
 
 #[inline]
-fn target<'a>(rules: &Rules, uri: &'a Uri) -> Cow<'a, str> {
-    rules.query.strip(uri.path_and_query().map_or("/", |target| target.as_str()))
+pub(super) fn target(uri: &Uri) -> &str {
+    uri.path_and_query().map_or("/", |target| target.as_str())
 }
 
 #[inline]
@@ -88,7 +98,7 @@ fn push_request(key: &mut Vec<u8>, rules: &Rules, request: &Parts, tls: bool, di
     key.extend_from_slice(&rules.namespace.to_le_bytes());
     key.push(Accepted::of(&request.headers).id() << 1 | u8::from(tls));
     push_field(key, distinct.host);
-    push_field(key, target(rules, &request.uri).as_bytes());
+    push_field(key, distinct.target.as_bytes());
     for (name, value) in &distinct.keyed {
         push_field(key, name.as_bytes());
         push_field(key, value);
@@ -97,30 +107,51 @@ fn push_request(key: &mut Vec<u8>, rules: &Rules, request: &Parts, tls: bool, di
     push_field(key, b"");
 }
 
-/// Reads a key back into its fields, by the names that a person knows them by.
-pub fn key_fields(key: &[u8]) -> BTreeMap<String, Vec<u8>> {
-    let (Some(&flags), Some(mut rest)) = (key.get(8), key.get(9..)) else { return BTreeMap::new() };
-    let mut field = || {
-        let length = match rest.try_get_u8().ok()? {
-            u8::MAX => rest.try_get_u64_le().ok()? as usize,
-            short => short.into(),
+/// A key, read back.
+#[derive(Default, Hash)]
+pub struct KeyFields<'a> {
+    /// Stands for the route's definition, the scheme and the class of `Accept-Encoding`.
+    pub start: &'a [u8],
+    pub host: &'a [u8],
+    pub target: &'a [u8],
+    pub headers: SmallVec<(&'a [u8], &'a [u8]), 8>,
+    /// Their hash.
+    pub credentials: &'a [u8],
+}
+
+impl<'a> KeyFields<'a> {
+    pub fn of(key: &'a [u8]) -> Self {
+        let Some((start, mut rest)) = key.split_at_checked(size_of::<u64>() + 1) else {
+            return Self::default();
         };
-        rest.split_off(..length).map(<[u8]>::to_vec)
-    };
-    let mut fields = BTreeMap::from([
-        ("scheme".into(), vec![flags & 1]),
-        ("header accept-encoding".into(), vec![flags >> 1]),
-    ]);
-    fields.extend([
-        ("host".into(), field().unwrap_or_default()),
-        ("query".into(), field().unwrap_or_default()),
-    ]);
-    while let Some(name) = field().filter(|name| !name.is_empty()) {
-        let values = fields.entry(format!("header {}", String::from_utf8_lossy(&name))).or_default();
-        values.extend(field().into_iter().flatten());
+        let mut field = || {
+            let length = match rest.try_get_u8().ok()? {
+                u8::MAX => rest.try_get_u64_le().ok()? as usize,
+                short => short.into(),
+            };
+            rest.split_off(..length)
+        };
+        let (host, target) = (field().unwrap_or_default(), field().unwrap_or_default());
+        let headers =
+            std::iter::from_fn(|| Some((field().filter(|name| !name.is_empty())?, field()?))).collect();
+        Self { start, host, target, headers, credentials: field().unwrap_or_default() }
     }
-    fields.insert("credentials".into(), field().unwrap_or_default());
-    fields
+
+    /// By the names that a person knows them by.
+    pub fn named(&self) -> BTreeMap<String, Vec<u8>> {
+        let Some(flags) = self.start.last() else { return BTreeMap::new() };
+        let mut fields = BTreeMap::from([
+            ("scheme".into(), vec![flags & 1]),
+            ("header accept-encoding".into(), vec![flags >> 1]),
+            ("host".into(), self.host.into()),
+            ("query".into(), self.target.into()),
+            ("credentials".into(), self.credentials.into()),
+        ]);
+        for (name, value) in &self.headers {
+            fields.entry(format!("header {}", String::from_utf8_lossy(name))).or_default().extend(*value);
+        }
+        fields
+    }
 }
 
 /// The key of the same request from a client that takes gzip, unless it is one.
@@ -164,43 +195,25 @@ impl Router {
     pub fn key_off_route(&self, request: &Parts, tls: bool, key: &mut Vec<u8>) -> bool {
         let distinct = Distinct::of(&self.off_route, request);
         push_request(key, &self.off_route, request, tls, &distinct);
-        push_field(key, b"");
+        // What the origin lets every user share is for a URL, and a signed URL is another URL.
+        let in_query: Vec<_> =
+            distinct.credentials.iter().copied().filter(|(name, _)| *name == QUERY).collect();
+        if in_query.is_empty() {
+            push_field(key, b"")
+        } else {
+            push_field(key, digest(&in_query).as_bytes())
+        }
         !distinct.credentials.is_empty()
     }
 
     /// The path and query as the key has them.
     pub fn keyed_target<'a>(&self, found: Option<Match>, uri: &'a Uri) -> Cow<'a, str> {
-        target(self.rules(found), uri)
+        self.rules(found).query.for_key(target(uri), drop)
     }
 
-    /// Removes what the key left out and the origin must therefore not see: harmless cookies, ignored query
-    /// parameters and, on a `public` route, credentials. The request's key stays the same.
-    pub fn prepare_fill(&self, found: Match, request: &mut Parts) {
-        let route = &self.routes[found.index];
-        if let Cow::Owned(target) = target(&route.rules, &request.uri) {
-            let mut uri = request.uri.clone().into_parts();
-            uri.path_and_query = target.parse().ok();
-            // Leaving whole parameters out of a valid URI cannot make it invalid.
-            if let Ok(uri) = Uri::from_parts(uri) {
-                request.uri = uri;
-            }
-        }
-        let headers = &mut request.headers;
-        if route.definition.policy.credentials == Credentials::Public {
-            let is_private =
-                |name: &str| matches!(route.rules.headers.role(name), Role::Credential | Role::Cookie);
-            for name in headers.keys().filter(|name| is_private(name.as_str())).cloned().collect::<Vec<_>>() {
-                headers.remove(name);
-            }
-        } else if headers.contains_key(COOKIE) {
-            let lines = headers.get_all(COOKIE).into_iter();
-            let kept: Vec<_> =
-                lines.flat_map(|line| route.rules.cookies.significant(line.as_bytes())).collect();
-            match HeaderValue::from_bytes(&kept.join(b"; ".as_slice())) {
-                Ok(line) if !line.is_empty() => headers.insert(COOKIE, line),
-                _ => headers.remove(COOKIE),
-            };
-        }
+    /// Whether the header is in the key only because nothing is known of it.
+    pub fn is_unknown(&self, found: Option<Match>, name: &str) -> bool {
+        self.rules(found).headers.role(name) == Role::Unknown
     }
 
     /// Whether fills with one key always have the same value of this header, so that `Vary` need not compare it.
@@ -208,9 +221,10 @@ impl Router {
     /// Were it compared, `Vary: Cookie` would bring back the cookies that were removed, and entries would hold
     /// credentials in the clear.
     pub fn settles(&self, found: Match, name: &HeaderName) -> bool {
-        !matches!(
-            self.routes[found.index].rules.headers.role(name.as_str()),
-            Role::Harmless | Role::Forwarded | Role::Baggage
+        let role = self.routes[found.index].rules.headers.role(name.as_str());
+        matches!(
+            role,
+            Role::Keyed | Role::Unknown | Role::Credential | Role::Cookie | Role::Host | Role::Range
         )
     }
 }

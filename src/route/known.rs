@@ -1,6 +1,6 @@
 //! The headers and cookies that seawall knows. `docs/configuration.md` publishes these lists.
 //!
-//! Each is a purpose and its names, separated by spaces. A final `*` stands for any ending.
+//! Each is a purpose and its names, separated by spaces. A `*` at either end stands for any text.
 
 pub type List = &'static [(&'static str, &'static str)];
 
@@ -9,44 +9,53 @@ pub const HARMLESS_HEADERS: List = &[
     (
         "Connection and framing",
         "connection keep-alive proxy-connection proxy-authorization te trailer transfer-encoding upgrade \
-         http2-settings content-length expect early-data max-forwards via cdn-loop",
+         http2-settings content-length expect early-data max-forwards cdn-loop",
     ),
     (
         "Answered by the cache itself",
-        "accept-encoding cache-control pragma range if-range if-match if-none-match if-modified-since \
-         if-unmodified-since",
-    ),
-    (
-        "Browser metadata",
-        "user-agent referer dnt priority purpose x-purpose x-moz alt-used upgrade-insecure-requests sec-gpc \
-         sec-purpose sec-speculation-tags sec-fetch-site sec-fetch-mode sec-fetch-dest sec-fetch-user \
-         sec-fetch-storage-access sec-ch-ua sec-ch-ua-mobile sec-ch-ua-platform sec-ch-ua-*",
-    ),
-    (
-        "The client's address",
-        "x-forwarded-for x-original-forwarded-for x-real-ip x-client-ip x-cluster-client-ip true-client-ip \
-         cf-connecting-ip cf-connecting-ipv6 cf-pseudo-ipv4 cloudfront-viewer-address fastly-client-ip \
-         fly-client-ip x-azure-clientip x-azure-socketip x-envoy-external-address",
+        "accept-encoding if-range if-match if-none-match if-modified-since if-unmodified-since",
     ),
     (
         "Request ids and timing",
-        "x-request-id request-id x-correlation-id correlation-id x-request-start x-queue-start cf-ray \
-         cf-request-id x-amz-cf-id x-amzn-requestid x-azure-ref x-arr-log-id x-appgw-trace-id fly-request-id \
-         x-vercel-id x-varnish x-timer postman-token",
+        "request-id *-request-id *-requestid *-req-id *-request-log-id correlation-id *-correlation-id *-correlationid \
+         *-request-start x-queue-start cf-ray x-amz-cf-id x-azure-ref x-arr-log-id x-vercel-id rndr-id akamai-grn \
+         x-varnish x-timer connect-time total-route-time postman-token amz-sdk-invocation-id",
     ),
     (
         "Tracing",
-        "traceparent tracestate b3 x-b3-* x-amzn-trace-id x-cloud-trace-context grpc-trace-bin \
-         x-client-trace-id x-trace-id x-ot-span-context uber-trace-id sentry-trace newrelic x-newrelic-id \
-         x-newrelic-transaction x-datadog-* x-dynatrace x-instana-* elastic-apm-traceparent request-context sw8",
+        "traceparent tracestate *-traceparent *-tracestate trace-id *-trace-id *-traceid *-span-id *-spanid b3 x-b3-* \
+         x-cloud-trace-context grpc-trace-bin x-ot-span-context sentry-trace newrelic x-newrelic-id \
+         x-newrelic-transaction x-datadog-* x-dynatrace x-instana-* request-context sw8 x-envoy-force-trace",
+    ),
+];
+
+/// Left out of the key, and out of a shared fill.
+pub const CLIENT_HEADERS: List = &[
+    (
+        "Browser metadata",
+        "user-agent referer dnt priority purpose x-purpose x-moz alt-used upgrade-insecure-requests cache-control \
+         pragma sec-gpc sec-purpose sec-speculation-tags sec-fetch-site sec-fetch-mode sec-fetch-dest sec-fetch-user \
+         sec-fetch-storage-access sec-ch-ua sec-ch-ua-mobile sec-ch-ua-platform sec-ch-ua-*",
+    ),
+    (
+        "The client's connection",
+        "via *-client-port *-real-port *-remote-port *-source-port x-amzn-tls-version x-amzn-tls-cipher-suite \
+         x-azure-requestchain* fastly-ff",
     ),
     (
         "Envoy and Istio",
-        "x-envoy-attempt-count x-envoy-expected-rq-timeout-ms x-envoy-is-timeout-retry x-envoy-force-trace \
-         x-envoy-decorator-operation x-envoy-peer-metadata x-envoy-peer-metadata-id",
+        "x-envoy-attempt-count x-envoy-expected-rq-timeout-ms x-envoy-is-timeout-retry x-envoy-decorator-operation \
+         x-envoy-peer-metadata x-envoy-peer-metadata-id",
     ),
-    ("Load balancer TLS", "x-amzn-tls-version x-amzn-tls-cipher-suite"),
 ];
+
+/// Left out of the key. In a shared fill they hold a placeholder.
+pub const ADDRESS_HEADERS: List = &[(
+    "The client's address",
+    "x-forwarded-for *-forwarded-for *-proxied-for client-ip *-client-ip *-clientip *-real-ip *-connecting-ip \
+     *-connecting-ipv6 *-connection-ip *-user-ip *-remote-ip *-remote-addr *-source-ip cf-pseudo-ipv4 \
+     cloudfront-viewer-address x-azure-socketip x-envoy-external-address",
+)];
 
 /// In every key, on a route or off, and beyond the reach of a glob: each can make the origin answer for another
 /// site, path, method or caller.
@@ -62,6 +71,7 @@ pub const STEERING_HEADERS: List = &[
          x-rewrite-url x-envoy-original-path x-http-method-override x-http-method x-method-override",
     ),
     ("The calling service", "x-forwarded-client-cert x-envoy-internal"),
+    ("A resource that is called a request", "*pull-request-id *merge-request-id *change-request-id"),
 ];
 
 pub const CREDENTIAL_HEADERS: List = &[
@@ -85,6 +95,38 @@ pub const CREDENTIAL_WORDS: List = &[(
     "Any other header with this word in its name",
     "auth authorization authentication token jwt secret password session signature credential credentials apikey \
      api-key access-key",
+)];
+
+/// These and the lists below are compared with the letters of a name, in lower case.
+pub const CREDENTIAL_PARAMETERS: List = &[(
+    "Credentials",
+    "*token *jwt *bearer *auth *authorization *credential *credentials *secret *password *passwd pwd *apikey \
+     *accesskey *authkey *secretkey *privatekey *sessionkey *appkey *userkey *clientkey *consumerkey *licensekey \
+     *subscriptionkey *signature sig *hmac *sessid jsessionid",
+)];
+
+/// As often an ordinary filter as a credential, so a `public` route keeps them in the key and the fill.
+pub const POSSIBLE_CREDENTIAL_PARAMETERS: List =
+    &[("Credentials that a `public` route does not remove", "key sid *session *sessionid")];
+
+/// A response header hands out a session or token if its name, up to the end of one of its words, is one of these.
+pub const TOKEN_HEADERS: List = &[(
+    "Words that hand out a session or token",
+    "*token *jwt *session *sessionid *sessid sid *csrf *xsrf *nonce *secret *password *credential *apikey *accesskey \
+     *authkey auth authorization authentication",
+)];
+
+pub const DESCRIPTIVE_ENDINGS: List = &[(
+    "Last words that only describe one",
+    "status reason message required enabled type method scheme scope scopes expires expiry expiration timeout ttl \
+     lifetime limit count",
+)];
+
+/// Next to `token`, one of these names a place in a list.
+pub const PAGING_WORDS: List = &[(
+    "Words for paging",
+    "page paging pagination next prev previous continue continuation cursor skip sync delta resume resumption scroll \
+     offset marker start starting after before",
 )];
 
 /// Removed from the key and from the fill.
@@ -113,4 +155,9 @@ pub fn names(list: List) -> impl Iterator<Item = &'static str> {
 /// The names that end in `*`, without it.
 pub(super) fn prefixes(list: List) -> impl Iterator<Item = &'static str> {
     names(list).filter_map(|name| name.strip_suffix('*'))
+}
+
+/// The names that begin with `*`, without it.
+pub(super) fn suffixes(list: List) -> impl Iterator<Item = &'static str> {
+    names(list).filter_map(|name| name.strip_prefix('*'))
 }

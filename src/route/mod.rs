@@ -3,6 +3,8 @@
 //! [`Router::find`] and [`Router::key`] run on every memory hit, and allocate nothing for a plain request.
 
 mod cookies;
+mod credentials;
+mod fill;
 #[cfg(test)]
 mod fuzz;
 mod headers;
@@ -21,16 +23,18 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use http::Uri;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use wildmatch::WildMatch;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-pub use key::{Standing, key_fields, key_for_gzip};
+pub use key::{KeyFields, Standing, key_for_gzip};
 pub use parts::{KeyPart, PartKind};
 pub use path::Ambiguity;
 pub use response::MAX_ROWS;
 pub use values::{Unbound, Values};
 
-use crate::config::{Config, Paths, Policy, Route, Source};
+use crate::config::{Config, Credentials, Paths, Policy, Route, Source};
 use cookies::CookieRules;
+use credentials::CredentialRules;
 use headers::{HeaderRules, Role};
 use query::{Found, QueryRules};
 
@@ -77,12 +81,28 @@ struct Rules {
     query: QueryRules,
 }
 
+impl Rules {
+    /// Nothing is removed from a request on no route, so of `[defaults]` only the lists that remove nothing apply.
+    fn off_route(defaults: &Policy, namespace: impl Fn(u64) -> u64) -> Self {
+        let Policy { ignore_headers, key_headers, not_credentials, .. } = defaults;
+        let credentials = CredentialRules::new(not_credentials);
+        Self {
+            namespace: namespace(xxh3_64(
+                format!("{ignore_headers:?}{key_headers:?}{not_credentials:?}").as_bytes(),
+            )),
+            headers: Arc::new(HeaderRules::off_route(ignore_headers, key_headers)),
+            cookies: CookieRules::new(&[], key_headers.contains(&http::header::COOKIE)),
+            query: QueryRules { ignored: vec![], read: vec![], credentials, is_public: false },
+        }
+    }
+}
+
 impl Router {
     pub fn new(config: &Config) -> Self {
         let namespace = |fingerprint| xxh3_64_with_seed(config.cache.version.as_bytes(), fingerprint);
         // Most routes treat headers alike, and one table stays in the processor's cache where a thousand would not.
         let mut tables: HashMap<_, Arc<HeaderRules>> = HashMap::default();
-        let off_route = Arc::new(HeaderRules::off_route());
+        let plain = HeaderRules::new(&[], &[]);
         let mut compile = |route: &Route| {
             let Policy { ignore_headers, ignore_cookies, ignore_query, key_headers, .. } = &route.policy;
             let mut keyed_headers = key_headers.clone();
@@ -91,7 +111,7 @@ impl Router {
                 match source {
                     // Its hash is in the key already, and reading it does not make it any less a credential.
                     Source::Header(name)
-                        if off_route.role(name.as_str()) == Role::Credential
+                        if plain.role(name.as_str()) == Role::Credential
                             && !ignore_headers.iter().any(|ignored| ignored == name.as_str()) => {}
                     Source::Header(name) => keyed_headers.push(name.clone()),
                     Source::Query(name) => keyed_query.push(name.clone()),
@@ -101,7 +121,12 @@ impl Router {
             let cookies = CookieRules::new(ignore_cookies, key_headers.contains(&http::header::COOKIE));
             let headers = (tables.entry((ignore_headers.clone(), keyed_headers)))
                 .or_insert_with_key(|(ignored, keyed)| Arc::new(HeaderRules::new(ignored, keyed)));
-            let query = QueryRules::new(ignore_query, keyed_query);
+            let query = QueryRules {
+                ignored: ignore_query.iter().map(|glob| WildMatch::new(glob)).collect(),
+                read: keyed_query,
+                credentials: CredentialRules::new(&route.policy.not_credentials),
+                is_public: route.policy.credentials == Credentials::Public,
+            };
             let rules =
                 Rules { namespace: namespace(route.fingerprint), headers: headers.clone(), cookies, query };
             Compiled { definition: route.clone(), is_catch_all: route.path.as_str().contains('*'), rules }
@@ -110,12 +135,7 @@ impl Router {
             paths: config.paths.clone(),
             has_trailing_slashes: config.routes.iter().any(|route| route.path.as_str()[1..].ends_with('/')),
             routes: config.routes.iter().map(&mut compile).collect(),
-            off_route: Rules {
-                namespace: namespace(0),
-                headers: off_route,
-                cookies: CookieRules::new(&[], false),
-                query: QueryRules::new(&[], Vec::new()),
-            },
+            off_route: Rules::off_route(&config.defaults, namespace),
         }
     }
 

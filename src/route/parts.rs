@@ -3,7 +3,7 @@
 use http::HeaderValue;
 use http::request::Parts;
 
-use super::key::{Distinct, digest};
+use super::key::{Distinct, QUERY, digest};
 use super::{Match, Router, cookies, query};
 use crate::config::Credentials;
 use crate::http::encoding::Accepted;
@@ -37,8 +37,7 @@ impl Router {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let part = |kind, name: &[u8], value: &[u8]| KeyPart { kind, name: text(name), value: text(value) };
 
-        let target = self.keyed_target(found, &request.uri);
-        let (path, query) = target.split_once('?').unwrap_or((&target, ""));
+        let (path, query) = distinct.target.split_once('?').unwrap_or((&distinct.target, ""));
         let encoding = Accepted::of(&request.headers).header_value();
         let mut parts = vec![
             part(PartKind::Scheme, b"", if tls { b"https" } else { b"http" }),
@@ -62,6 +61,7 @@ impl Router {
                 match name {
                     // A cookie with no `=` is all value.
                     "cookie" if value.contains(&b'=') => part(PartKind::Cookie, cookies::name(value), hash),
+                    QUERY => part(PartKind::Credential, cookies::name(value), hash),
                     _ => part(PartKind::Credential, name.as_bytes(), hash),
                 }
             }));

@@ -1,9 +1,11 @@
-//! Reading one parameter of a query string, and removing the ignored ones.
+//! Reading one parameter of a query string, and sorting out those that are ignored or are credentials.
 
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode_str;
 use wildmatch::WildMatch;
+
+use super::credentials::{Credential, CredentialRules};
 
 pub enum Found<'a> {
     Absent,
@@ -51,40 +53,77 @@ fn could_mean(name: &str, wanted: &str) -> bool {
     ends.any(|end| letters(&name[..end]).eq(letters(wanted)))
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Keyed,
+    /// In neither the key nor the fill.
+    Removed,
+    Credential,
+}
+
 pub struct QueryRules {
-    ignored: Vec<WildMatch>,
-    /// The parameters that the route reads, which no glob removes.
-    keyed: Vec<String>,
+    pub ignored: Vec<WildMatch>,
+    /// The parameters that the route reads, which are never removed.
+    pub read: Vec<String>,
+    pub credentials: CredentialRules,
+    /// The route has `credentials = "public"`.
+    pub is_public: bool,
 }
 
 impl QueryRules {
-    pub fn new(ignored: &[String], keyed: Vec<String>) -> Self {
-        Self { ignored: ignored.iter().map(|glob| WildMatch::new(glob)).collect(), keyed }
-    }
-
-    fn ignores(&self, pair: &str) -> bool {
-        let name = percent_decode_str(split_pair(pair).0).decode_utf8_lossy();
-        self.ignored.iter().any(|glob| glob.matches(&name))
-            && !self.keyed.iter().any(|keyed| could_mean(&name, keyed))
-    }
-
-    /// The path and query without the ignored parameters. The key and the fill both use this, so they agree.
     #[inline]
-    pub fn strip<'a>(&self, target: &'a str) -> Cow<'a, str> {
-        if self.ignored.is_empty() { target.into() } else { self.strip_ignored(target) }
+    fn role(&self, pair: &str) -> Role {
+        let credential = |pair| {
+            let (name, value) = split_pair(pair);
+            self.credentials.in_query(&percent_decode_str(name).decode_utf8_lossy(), value)
+        };
+        // Some origins also split at semicolons. To others it is all one value, which must not be removed.
+        let hidden = || pair.split(';').skip(1).find_map(credential).map(|_| Credential::Possible);
+        let credential = credential(pair).or_else(hidden);
+        if credential.is_none() && self.ignored.is_empty() {
+            return Role::Keyed;
+        }
+        let name = percent_decode_str(split_pair(pair).0).decode_utf8_lossy();
+        let is_unwanted = (self.is_public && credential == Some(Credential::Certain))
+            || self.ignored.iter().any(|glob| glob.matches(&name));
+        if is_unwanted && !self.read.iter().any(|read| could_mean(&name, read)) {
+            Role::Removed
+        } else if credential.is_some() && !self.is_public {
+            Role::Credential
+        } else {
+            Role::Keyed
+        }
     }
 
-    fn strip_ignored<'a>(&self, target: &'a str) -> Cow<'a, str> {
-        let Some((path, query)) = target.split_once('?') else { return target.into() };
-        if !query.split('&').any(|pair| self.ignores(pair)) {
-            return target.into();
-        }
-        let mut stripped = String::with_capacity(target.len());
-        stripped.push_str(path);
-        for (index, pair) in query.split('&').filter(|pair| !self.ignores(pair)).enumerate() {
-            stripped.push(if index == 0 { '?' } else { '&' });
-            stripped.push_str(pair);
-        }
-        stripped.into()
+    /// The path and query as the key has them. Each `name=value` that is a credential goes to `credential` instead.
+    #[inline]
+    pub fn for_key<'a>(&self, target: &'a str, mut credential: impl FnMut(&'a str)) -> Cow<'a, str> {
+        retain(target, |pair| {
+            let role = self.role(pair);
+            if role == Role::Credential {
+                credential(pair);
+            }
+            role == Role::Keyed
+        })
     }
+
+    /// The path and query as the origin is sent them.
+    pub fn for_fill<'a>(&self, target: &'a str) -> Cow<'a, str> {
+        retain(target, |pair| self.role(pair) != Role::Removed)
+    }
+}
+
+/// The target with only those parameters that `keep` says so of. It asks about each once.
+#[inline]
+fn retain<'a>(target: &'a str, mut keep: impl FnMut(&'a str) -> bool) -> Cow<'a, str> {
+    let Some((path, query)) = target.split_once('?') else { return target.into() };
+    let Some(first) = query.split('&').position(|pair| !keep(pair)) else { return target.into() };
+    let kept = query.split('&').take(first).chain(query.split('&').skip(first + 1).filter(|pair| keep(pair)));
+    let mut retained = String::with_capacity(target.len());
+    retained.push_str(path);
+    for (index, pair) in kept.enumerate() {
+        retained.push(if index == 0 { '?' } else { '&' });
+        retained.push_str(pair);
+    }
+    retained.into()
 }

@@ -4,6 +4,7 @@
 //! origins differ on how to read a request, there is no value.
 
 use std::borrow::Cow;
+use std::hash::{Hash, Hasher};
 
 use http::header::FORWARDED;
 use http::request::Parts;
@@ -11,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use smallvec::SmallVec;
 
 use super::headers::Role;
-use super::key::{self, Distinct};
+use super::key::{self, Distinct, KeyFields};
 use super::query::{self, Found};
 use super::{Match, Router, jwt, response};
 use crate::config::{Credentials, Dependency, Source};
@@ -39,6 +40,43 @@ impl Router {
         request: &'a Parts,
     ) -> Option<Values<'a>> {
         dependency.sources.iter().map(|source| self.certain_value(found, source, request)).collect()
+    }
+
+    /// Feeds `state` all of a request's key but the values that `dependency` reads. Requests that are alike in this
+    /// differ only in the row that they ask for.
+    pub fn hash_without_values(
+        &self,
+        found: Match,
+        dependency: &Dependency,
+        request: &Parts,
+        key: &[u8],
+        state: &mut impl Hasher,
+    ) {
+        let (mut fields, sources) = (KeyFields::of(key), &dependency.sources);
+        let query = str::from_utf8(std::mem::take(&mut fields.target)).ok().and_then(|it| it.split_once('?'));
+        for pair in query.into_iter().flat_map(|(_, query)| query.split('&')) {
+            let name = query::split_pair(pair).0;
+            if !sources.iter().any(|source| matches!(source, Source::Query(read) if read == name)) {
+                pair.hash(state);
+            }
+        }
+        for name in self.route(found).path.parameters() {
+            if !sources.iter().any(|source| matches!(source, Source::Path(read) if read == name)) {
+                self.raw_path_value(found, name, request).hash(state);
+            }
+        }
+        for source in sources {
+            let header = match source {
+                Source::Header(name) => name.as_str(),
+                Source::Host => {
+                    fields.host = b"";
+                    "x-forwarded-host"
+                }
+                _ => continue,
+            };
+            fields.headers.retain(|(name, _)| *name != header.as_bytes());
+        }
+        fields.hash(state);
     }
 
     /// The value that a SQL route binds. Here seawall is the origin, so its own reading is the right one.

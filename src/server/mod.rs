@@ -25,6 +25,7 @@ use tokio_util::task::TaskTracker;
 
 use self::connection::Protocols;
 use self::listener::{Accepted, Listener};
+pub use self::screen::Refusal;
 pub use self::tls::{Certificate, acceptor};
 use self::watch::Watch;
 use crate::config::Config;
@@ -80,23 +81,28 @@ pub struct Client {
 }
 
 /// Answers requests. Each has one valid `Host`, on HTTP/2 too, unless it is HTTP/1.0 and has none. The headers
-/// that its `Connection` named are gone.
+/// that its `Connection` named are gone. None of that need hold for one that comes with a refusal, which is its answer.
 pub trait Handler: Clone + Send + Unpin + 'static {
     type Reply: Future<Output = Response<Body>> + Send + 'static;
 
-    fn handle(&self, request: Request<Incoming>, client: &Arc<Client>) -> Self::Reply;
+    fn handle(
+        &self,
+        request: Request<Incoming>,
+        client: &Arc<Client>,
+        refusal: Option<Refusal>,
+    ) -> Self::Reply;
 }
 
 impl<H, F> Handler for H
 where
-    H: Fn(Request<Incoming>, &Arc<Client>) -> F + Clone + Send + Unpin + 'static,
+    H: Fn(Request<Incoming>, &Arc<Client>, Option<Refusal>) -> F + Clone + Send + Unpin + 'static,
     F: Future<Output = Response<Body>> + Send + 'static,
 {
     type Reply = F;
 
     #[inline]
-    fn handle(&self, request: Request<Incoming>, client: &Arc<Client>) -> F {
-        self(request, client)
+    fn handle(&self, request: Request<Incoming>, client: &Arc<Client>, refusal: Option<Refusal>) -> F {
+        self(request, client, refusal)
     }
 }
 
@@ -136,7 +142,7 @@ impl Server {
     /// Serves until `stop`, then lets the requests under way finish, for at most `drain_timeout`.
     pub async fn serve<H, F>(self, handler: H, stop: CancellationToken)
     where
-        H: Fn(Request<Incoming>, &Arc<Client>) -> F + Clone + Send + Unpin + 'static,
+        H: Fn(Request<Incoming>, &Arc<Client>, Option<Refusal>) -> F + Clone + Send + Unpin + 'static,
         F: Future<Output = Response<Body>> + Send + 'static,
     {
         let Self { listener, protocols, options } = self;

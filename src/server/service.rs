@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use futures_util::future::{Either, Ready, ready};
 use http::header::CONTENT_LENGTH;
 use http::{Method, Request, Response};
 use http_body::{Body as HttpBody, Frame, SizeHint};
@@ -28,7 +27,7 @@ pub struct Service<H> {
 impl<H: Handler> hyper::service::Service<Request<Incoming>> for Service<H> {
     type Response = Response<Outgoing>;
     type Error = !;
-    type Future = Reply<Either<H::Reply, Ready<Response<Body>>>>;
+    type Future = Reply<H::Reply>;
 
     #[inline]
     fn call(&self, mut request: Request<Incoming>) -> Self::Future {
@@ -39,10 +38,7 @@ impl<H: Handler> hyper::service::Service<Request<Incoming>> for Service<H> {
             screen::request(&mut request, self.max_url_bytes, self.activity.ambiguous.load(Relaxed))
         };
         let is_head = request.method() == Method::HEAD;
-        let response = match verdict {
-            Ok(()) => Either::Left(self.handler.handle(request, &self.client)),
-            Err(refusal) => Either::Right(ready(refusal.response(request.version()))),
-        };
+        let response = self.handler.handle(request, &self.client, verdict.err());
         Reply { response, is_head, debt: Some(Debt::new(self.activity.clone())) }
     }
 }

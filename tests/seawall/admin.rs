@@ -59,7 +59,8 @@ async fn no_secret_or_body_is_shown_or_logged() {
     for _ in 0..3 {
         sea.get_with("/items/mine-hush", &[("authorization", "Bearer user-hush")]).await;
         sea.get("/reset/link-hush").await;
-        sea.get("/items/2?signature=query-hush&parent=1").await;
+        sea.get("/items/2?code=query-hush&parent=1").await;
+        sea.get("/items/3?signature=query-hush").await;
     }
     sea.origin.fail_with(None);
     sea.warm(&["/items/1"]).await;

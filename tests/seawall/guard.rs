@@ -8,18 +8,18 @@ use crate::harness::{
     Database, Fleet, ITEMS, Origin, Seawall, Stack, base_config, merge, redis, respond, until,
 };
 
-const GUARDED: &str =
+pub const GUARDED: &str =
     "[[route]]\npath = '/items/{id}'\ndepends_on = ['items.id = {id}']\nguard = 'items.id = {id}'\n";
 
 /// Waits until missing keys under this prefix are refused.
-async fn refuses(sea: &Seawall, target: impl Fn(u32) -> String) {
+pub async fn refuses(sea: &Seawall, target: impl Fn(u32) -> String) {
     until("the guard refuses", async || {
         sea.get(&target(fastrand::u32(1 << 28..1 << 30))).await.reason() == "guard"
     })
     .await;
 }
 
-fn item(id: u32) -> String {
+pub fn item(id: u32) -> String {
     format!("/items/{id}")
 }
 
@@ -258,7 +258,47 @@ async fn a_redirect_does_not_switch_a_guard_off() {
     assert_eq!(sea.get("/items/1000").await.status, 301);
     sea.caught_up().await;
     assert!(!sea.log().contains("The guard is off"));
+    sea.origin.fail_with(None);
     refuses(&sea, item).await;
+}
+
+/// The stream shows none of these rows, and with `max_staleness` at ten minutes no heartbeat is needed either.
+#[tokio::test]
+async fn rows_that_come_with_a_schema_change_are_never_refused_on_any_instance() {
+    let schema =
+        "drop table items; create table items (id int primary key, name text) partition by range (id);
+        create table p0 partition of items for values from (0) to (100)";
+    let server = LocalRedis::start(&[]).await.unwrap();
+    let fleet = Fleet::start(2, &merge(GUARDED, &format!("redis.url = '{}'", server.url()))).await;
+    fleet.write(schema).await;
+    let fill = |table, first| {
+        format!("insert into {table} select n, 'new' from generate_series({first}, {first} + 49) n")
+    };
+    let changes = [
+        format!("create table p1 partition of items for values from (100) to (200); {}", fill("items", 100)),
+        format!(
+            "create table p2 (like items including all); {};
+             alter table items attach partition p2 for values from (200) to (300)",
+            fill("p2", 200)
+        ),
+        format!(
+            "create table next (like items including all); {};
+             alter table items rename to old; alter table next rename to items",
+            fill("next", 300)
+        ),
+        "alter table items alter id type int using id + 100".into(),
+    ];
+    let mut sql = fleet.db.session("").await;
+    for (first, change) in (100..).step_by(100).zip(changes) {
+        for node in &fleet.nodes {
+            refuses(node, item).await;
+        }
+        sql.run(&change).await;
+        let answers =
+            join_all((first..first + 50).map(async |id| fleet.nodes[id as usize % 2].get(&item(id)).await))
+                .await;
+        assert!(answers.iter().all(|answer| answer.text() == "new"), "{change}: {answers:?}");
+    }
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use seawall::demo::Signal;
 
 use crate::harness::{Answer, Origin, Seawall, Stack, merge, respond, until};
 
@@ -218,4 +219,45 @@ async fn with_the_origin_and_postgres_stopped_every_unchanged_key_is_answered() 
         stack.expect(target, &format!("item {id}"), "backup").await;
     }
     assert!(stack.get("/items/1").await.status >= 502);
+}
+
+#[tokio::test]
+async fn after_a_gap_in_the_feed_a_copy_is_a_backup_only_while_the_origin_fails_as_a_whole() {
+    let stack = Stack::items("").await;
+    let targets: Vec<_> = (1..=13).map(|id| format!("/items/{id}")).collect();
+    join_all(targets.iter().map(|target| stack.get(target))).await;
+    stack.db.signal_walsender(Signal::SIGSTOP).await;
+    stack.db.run("delete from items where id = 1").await;
+    stack.db.signal_walsender(Signal::SIGTERM).await;
+    stack.db.signal_walsender(Signal::SIGCONT).await;
+    until("the feed has started afresh", async || stack.log().matches("following the WAL").count() == 2)
+        .await;
+    stack.caught_up().await;
+    stack.live().await;
+
+    for (status, other) in [500, 502, 503, 504].into_iter().zip(&targets[9..]) {
+        stack.origin.fail_with(Some(status));
+        for _ in 0..10 {
+            assert_eq!(stack.get("/items/1").await.status, status);
+        }
+        stack.origin.fail_with(None);
+        assert_eq!(stack.get(other).await.reason(), "unconfirmed");
+    }
+    stack.origin.fail_with(Some(500));
+    for (id, target) in (2..).zip(&targets[1..9]) {
+        let answer = stack.get(target).await;
+        assert_eq!(answer.reason(), if id < 6 { "status" } else { "backup" }, "{target}");
+    }
+}
+
+#[tokio::test]
+async fn while_the_feed_is_down_a_lone_500_brings_back_no_deleted_row() {
+    let stack = Stack::items("defaults.max_staleness = '1s'").await;
+    stack.warm(&["/items/1"]).await;
+    stack.db.signal_walsender(Signal::SIGSTOP).await;
+    stack.db.run("delete from items where id = 1").await;
+    stack.origin.fail_with(Some(500));
+    until("the copy is in doubt", async || stack.get("/items/1").await.reason() != "memory").await;
+    assert_eq!(stack.get("/items/1").await.status, 500);
+    stack.db.signal_walsender(Signal::SIGCONT).await;
 }

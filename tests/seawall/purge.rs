@@ -5,7 +5,7 @@ use futures_util::{StreamExt, stream};
 use seawall::demo::{LocalRedis, Signal};
 use tempfile::TempDir;
 
-use crate::harness::{Fleet, ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, command, respond};
+use crate::harness::{Fleet, ITEM_ROUTE, ITEMS, Origin, Seawall, Stack, command, respond, until};
 
 const PARENTS: &str = "[[route]]\npath = '/parents/{id}'\ndepends_on = ['items.id = {id}']\n";
 
@@ -46,6 +46,9 @@ async fn a_purge_of_what_does_not_exist_says_so() {
         (["--table", "itmes"], "no table called itmes"),
         (["--row", "items"], "as in products.id = 7"),
         (["--url", "items 1"], "neither a path"),
+        (["--route", "/items/*"], "There are: /items/{id}"),
+        (["--surrogate-key", "item-*"], "wildcard"),
+        (["--surrogate-key", " "], "is empty"),
     ] {
         let error = sea.cli(&[&["purge"], args.as_slice()].concat()).await.unwrap_err();
         assert!(error.contains(message), "{error}");
@@ -67,6 +70,62 @@ async fn surrogate_keys_purge_off_a_route_too() {
     sea.cli(&["purge", "--surrogate-key", "a"]).await.unwrap();
     sea.expect("/a", "", "changed").await;
     sea.expect("/b", "", "memory").await;
+}
+
+#[tokio::test]
+async fn every_surrogate_key_counts_however_many_there_are_and_however_they_are_listed() {
+    let origin = Origin::start(async |seen| {
+        let keys = match seen.target.as_str() {
+            "/many" => (0..3000).map(|n| format!("k{n} ")).collect(),
+            _ => "a, b\tc".to_owned(),
+        };
+        respond(200, &[("cache-control", "max-age=600"), ("surrogate-key", &keys)], "")
+    })
+    .await;
+    let sea = Seawall::start(&format!("origin.url = '{}'", origin.url())).await;
+    for (keys, target) in
+        [("k0", "/many"), ("k1024", "/many"), ("k2999", "/many"), ("a", "/few"), ("x c", "/few")]
+    {
+        sea.warm(&["/many", "/few"]).await;
+        sea.cli(&["purge", "--surrogate-key", keys]).await.unwrap();
+        sea.expect(target, "", "changed").await;
+        if target == "/many" {
+            sea.expect("/few", "", "memory").await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_purge_with_a_wildcard_drops_all_that_it_could_match_and_says_so() {
+    let sea = Stack::items(&format!("{ITEM_ROUTE}{PARENTS}")).await;
+    let targets = ["/items/1", "/items/12?page=2", "/parents/1", "/items/caf%C3%A9"];
+    sea.origin.fail_with(Some(404));
+    for (args, said, purged) in [
+        (["--url", "/items/*"], "route /items/{id}, responses on no", [true, true, false, true]),
+        (["--url", "/items/1.*"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/items/12?page=*"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/parents/{id}"], "match: route /parents/{id}, responses", [false, false, true, false]),
+        (["--url", "/*"], "route /items/{id}, route /parents/{id}", [true; 4]),
+        (["--url", "/items/café"], "every variant", [false, false, false, true]),
+        (["--row", "items.id = '1%'"], "whatever its value", [true; 4]),
+    ] {
+        sea.warm(&targets).await;
+        let output = sea.cli(&[&["purge"], args.as_slice()].concat()).await.unwrap();
+        assert!(output.contains(said), "{output}");
+        for (target, purged) in targets.into_iter().zip(purged) {
+            assert_eq!(
+                sea.get(target).await.reason(),
+                if purged { "changed" } else { "memory" },
+                "{args:?} {target}"
+            );
+        }
+    }
+
+    let origin = Origin::start(async |_| respond(200, &[("cache-control", "max-age=600")], "")).await;
+    let sea = Seawall::start(&format!("origin.url = '{}'", origin.url())).await;
+    sea.warm(&["/static/a.css"]).await;
+    sea.cli(&["purge", "--url", "/static/*.css"]).await.unwrap();
+    sea.expect("/static/a.css", "", "changed").await;
 }
 
 #[tokio::test]
@@ -102,9 +161,16 @@ async fn explain_names_the_route_the_tags_the_splitting_header_and_the_last_chan
     says(&["http://api.test/items/1"], &["changed", "ago, by a change to items where id = \"1\""]).await;
     says(&["/items/1/"], &["trailing slash"]).await;
     says(&["/items/search"], &["widened"]).await;
-    says(&["/items/5000"], &["guard"]).await;
+    says(&["/items/5000"], &["cold", "no row has this key"]).await;
     says(&["/items/1", "-H", "Authorization: Bearer secret"], &["credentials"]).await;
+    says(&["/items/1?api_key=secret"], &["credential api_key", "credentials"]).await;
     assert_eq!(sea.origin.total(), 3);
+    let missing = || format!("/items/{}", fastrand::u32(10_000..1 << 30));
+    until("the guard refuses", async || {
+        sea.get_with(&missing(), &[("accept", "*/*")]).await.reason() == "guard"
+    })
+    .await;
+    says(&["/items/5000"], &["guard: The row does not exist"]).await;
 }
 
 #[tokio::test]

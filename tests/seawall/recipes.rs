@@ -158,7 +158,8 @@ async fn rails_is_cached_despite_its_default_cache_control_and_slugs() {
     let (obeying, before) = (Seawall::start(&obeying).await, sea.origin.total());
     obeying.get("/products/1-blue").await;
     obeying.get("/products/1-blue").await;
-    assert_eq!(sea.origin.total(), before + 2);
+    // The first is asked for twice: as nobody, and then, since it is private, as the client.
+    assert_eq!(sea.origin.total(), before + 3);
 }
 
 #[tokio::test]

@@ -24,6 +24,16 @@ fn the_reference_lists_every_setting_and_known_name() {
     let mut tables = config::reference();
     tables.extend([
         ("harmless headers", table(&[known::HARMLESS_HEADERS])),
+        ("client headers", table(&[known::CLIENT_HEADERS, known::ADDRESS_HEADERS])),
+        (
+            "credential parameters",
+            table(&[
+                known::CREDENTIAL_PARAMETERS,
+                known::POSSIBLE_CREDENTIAL_PARAMETERS,
+                known::PAGING_WORDS,
+            ]),
+        ),
+        ("token headers", table(&[known::TOKEN_HEADERS, known::DESCRIPTIVE_ENDINGS])),
         ("steering headers", table(&[known::STEERING_HEADERS])),
         ("credential headers", table(&[known::CREDENTIAL_HEADERS, known::CREDENTIAL_WORDS])),
         ("harmless cookies", table(&[known::HARMLESS_COOKIES])),

@@ -6,10 +6,11 @@
  * @typedef {Record<string, {hit: boolean, meaning: string}>} Reasons
  * @typedef {{at: number, requests: number, origin: number}} Second
  * @typedef {{checked: number, mismatches: number, last: ?{path: string, json_path: ?string}}} Audit
- * @typedef {{path: string, problem: ?string, audit: ?Audit}} Route
+ * @typedef {{path: string, problem: ?string, advice: string[], audit: ?Audit}} Route
  * @typedef {{state: string, reason: ?string, version: string, uptime_s: number, reload: {refusal: ?string},
  *   feed: ?{confirmed_ms_ago: ?number}, cache: {entries: number, bytes: number, limit_bytes: number},
- *   origin: {breakers: Record<string, string>}, routes: Route[], shadow: ?object}} Status
+ *   origin: {breakers: Record<string, string>}, routes: Route[], off_route_advice: string[],
+ *   shadow: ?object}} Status
  * @typedef {{name: string, this: boolean, silent: boolean, state: string, reason: ?string, role: string,
  *   version: string, uptime_s: number, requests_per_second: number, retained_wal_bytes: ?number,
  *   retry_queue: number}} Member
@@ -151,11 +152,13 @@ function routes(status, traffic, reasons) {
     const misses = counts.filter(([reason]) => !(reasons[reason] && reasons[reason].hit));
     const [all, missed] = [counts, misses].map((some) => sum(some.map(([, number]) => number)));
     const own = status.routes.filter((route) => route.path === path);
-    const notes = own.flatMap(({ problem, audit }) => [
+    const notes = own.flatMap(({ problem, advice, audit }) => [
       problem,
+      ...advice,
       audit && audit.last &&
         `Audit mismatches: ${count(audit.mismatches)}. The last was ${audit.last.path} ${audit.last.json_path || ""}`,
     ]);
+    if (path === "*") notes.push(...status.off_route_advice);
     const breaker = status.origin.breakers[path] || "closed";
     if (breaker !== "closed") notes.push(`The circuit breaker is ${breaker}`);
     const name = path === "*" ? "On no route" : make("code", {}, path);

@@ -28,6 +28,13 @@ pub struct Seen {
     pub body: Bytes,
 }
 
+impl Seen {
+    /// Empty if there is no such header.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+}
+
 type Handler = Arc<dyn Fn(Seen) -> BoxFuture<'static, Response> + Send + Sync>;
 
 #[derive(Default)]

@@ -4,14 +4,10 @@ use std::io::Read;
 
 use super::wire::{OK, Wire, WireOrigin};
 use super::{answering, proxy_to};
-use crate::harness::{Origin, Seen, respond, until};
+use crate::harness::{Origin, respond, until};
 
 const FRESH: (&str, &str) = ("cache-control", "max-age=600");
 const BOTH: [&str; 2] = ["/route/1", "/plain"];
-
-fn header<'a>(seen: &'a Seen, name: &str) -> &'a str {
-    seen.headers.get(name).map_or("", |value| value.to_str().unwrap())
-}
 
 fn gzip(text: &str) -> Vec<u8> {
     let mut packed = Vec::new();
@@ -49,12 +45,12 @@ async fn a_route_adds_an_etag_and_answers_304() {
         assert_eq!((answer.status, answer.header("etag"), answer.text()), (304, etag.as_str(), ""));
         sea.expect(target, "0123456789", "memory").await;
     }
-    assert!(origin.seen().iter().all(|seen| header(seen, "if-none-match").is_empty()));
+    assert!(origin.seen().iter().all(|seen| seen.header("if-none-match").is_empty()));
 }
 
 #[tokio::test]
 async fn a_head_or_a_range_never_stands_for_the_whole() {
-    let origin = Origin::start(async |seen| match header(&seen, "range") {
+    let origin = Origin::start(async |seen| match seen.header("range") {
         "" => respond(200, &[FRESH], "0123456789"),
         _ => respond(206, &[FRESH, ("content-range", "bytes 2-4/10")], "234"),
     })
@@ -80,7 +76,7 @@ async fn a_head_or_a_range_never_stands_for_the_whole() {
 
 #[tokio::test]
 async fn a_short_body_and_an_unasked_206_or_304_are_not_stored() {
-    let (sea, origin) = WireOrigin::behind("").await;
+    let (sea, origin) = WireOrigin::behind("defaults.fill_as_client = true").await;
     let fresh = "cache-control: max-age=600\nconnection: close";
     for (n, (response, status)) in [
         (format!("HTTP/1.1 200 OK\n{fresh}\ncontent-length: 9\n\nshort"), 502),
@@ -115,7 +111,7 @@ async fn a_get_with_a_body_is_passed_on_and_not_stored() {
 #[tokio::test]
 async fn different_urls_never_share_a_key() {
     let origin = Origin::start(async |seen| {
-        respond(200, &[FRESH], format!("{} {}", header(&seen, "host"), seen.target))
+        respond(200, &[FRESH], format!("{} {}", seen.header("host"), seen.target))
     })
     .await;
     let sea = proxy_to(&origin.url(), "").await;
@@ -134,7 +130,7 @@ async fn different_urls_never_share_a_key() {
 
 #[tokio::test]
 async fn a_stale_response_is_revalidated_and_updated() {
-    let origin = Origin::start(async |seen| match header(&seen, "if-none-match") {
+    let origin = Origin::start(async |seen| match seen.header("if-none-match") {
         "\"v1\"" => respond(304, &[FRESH, ("x-note", "new")], ""),
         _ => respond(200, &[("cache-control", "no-cache"), ("etag", "\"v1\""), ("x-note", "old")], "body"),
     })
@@ -171,6 +167,49 @@ async fn the_origin_can_allow_stale_responses() {
 }
 
 #[tokio::test]
+async fn only_the_origins_own_allowances_extend_a_lifetime_that_it_gave() {
+    let origin = Origin::start(async |seen| {
+        let allowance = if seen.target == "/route/allowed" { ", stale-while-revalidate=600" } else { "" };
+        respond(200, &[("cache-control", &format!("max-age=600{allowance}")), ("age", "599")], "body")
+    })
+    .await;
+    let sea = proxy_to(&origin.url(), "").await;
+    for target in ["/route/1", "/route/2", "/route/allowed"] {
+        sea.get(target).await;
+    }
+    until("they have expired", async || sea.get("/route/allowed").await.reason() == "grace").await;
+    sea.expect("/route/1", "body", "expired").await;
+    origin.fail_with(Some(503));
+    assert_eq!(sea.get("/route/2").await.status, 503);
+}
+
+#[tokio::test]
+async fn a_range_that_is_not_in_bytes_is_keyed_and_sent_on() {
+    let origin = Origin::start(async |seen| match seen.header("range") {
+        "" => respond(200, &[FRESH], "the whole list"),
+        range => respond(206, &[FRESH, ("content-range", "2-3/9")], format!("page {range}")),
+    })
+    .await;
+    let sea = proxy_to(&origin.url(), "").await;
+    for target in BOTH {
+        sea.warm(&[target]).await;
+        for reason in ["cold", "memory"] {
+            for range in ["2-3", "items=2-3", "items=4-5", "bytes 0-1"] {
+                let page = sea.get_with(target, &[("range", range)]).await;
+                assert_eq!(
+                    (page.status, page.text(), page.reason()),
+                    (206, &*format!("page {range}"), reason)
+                );
+                assert_eq!(page.header("content-range"), "2-3/9");
+            }
+        }
+        sea.expect(target, "the whole list", "memory").await;
+        let conditional = sea.get_with(target, &[("range", "2-3"), ("if-range", "\"old\"")]).await;
+        assert_eq!(conditional.reason(), "unusual");
+    }
+}
+
+#[tokio::test]
 async fn a_successful_write_invalidates_its_url_and_location() {
     let (sea, origin) = answering(&[FRESH, ("location", "/route/1")], "").await;
     sea.warm(&["/route/1", "/plain", "/other"]).await;
@@ -187,7 +226,7 @@ async fn a_successful_write_invalidates_its_url_and_location() {
 #[tokio::test]
 async fn variants_are_kept_apart_and_bounded() {
     let origin = Origin::start(async |seen| {
-        respond(200, &[FRESH, ("vary", "User-Agent")], header(&seen, "user-agent").to_owned())
+        respond(200, &[FRESH, ("vary", "User-Agent")], seen.header("user-agent").to_owned())
     })
     .await;
     let sea = proxy_to(&origin.url(), "cache.max_variants = 3").await;
@@ -207,7 +246,7 @@ async fn variants_are_kept_apart_and_bounded() {
 
 #[tokio::test]
 async fn spellings_of_accept_encoding_share_two_copies() {
-    let origin = Origin::start(async |seen| match header(&seen, "accept-encoding") {
+    let origin = Origin::start(async |seen| match seen.header("accept-encoding") {
         "gzip" => {
             respond(200, &[FRESH, ("vary", "Accept-Encoding"), ("content-encoding", "gzip")], gzip("text"))
         }
@@ -234,7 +273,8 @@ async fn a_coding_that_the_client_did_not_ask_for_is_undone() {
     for reason in ["cold", "memory"] {
         let plain = sea.get("/route/1").await;
         assert_eq!((plain.text(), plain.reason()), ("text", reason));
-        assert_eq!((plain.header("content-encoding"), plain.header("etag")), ("", "W/\"a\""));
+        assert_eq!(plain.header("content-encoding"), "");
+        assert!(plain.header("etag").starts_with("W/\"a-"));
     }
 }
 

@@ -11,6 +11,8 @@ use super::wire::{OK, Wire, WireOrigin};
 use crate::harness::{Origin, respond};
 
 const CLIENTS: usize = 20;
+/// The first client then gets the answer to its own fill, and the origin one request for each client.
+const AS_CLIENT: &str = "defaults.fill_as_client = true";
 
 #[tokio::test]
 async fn an_unshareable_response_frees_all_waiters_at_once_and_is_remembered() {
@@ -27,7 +29,7 @@ async fn an_unshareable_response_frees_all_waiters_at_once_and_is_remembered() {
             }
         })
         .await;
-        let sea = proxy_to(&origin.url(), "").await;
+        let sea = proxy_to(&origin.url(), AS_CLIENT).await;
         origin.delay(std::time::Duration::from_millis(200));
         let mut answers = join_all((0..CLIENTS).map(|_| sea.get("/route/1"))).await;
         answers.extend(join_all((1..CLIENTS).map(|_| sea.get("/route/1"))).await);
@@ -39,7 +41,7 @@ async fn an_unshareable_response_frees_all_waiters_at_once_and_is_remembered() {
 
 #[tokio::test]
 async fn waiters_are_freed_by_the_headers_alone() {
-    let (sea, origin) = WireOrigin::behind("").await;
+    let (sea, origin) = WireOrigin::behind(AS_CLIENT).await;
     let mut first = Wire::get(&sea, "/route/1").await;
     let mut unfinished = origin.accept().await;
     let mut second = Wire::get(&sea, "/route/1").await;
@@ -67,7 +69,7 @@ async fn a_client_that_does_not_read_holds_up_nobody() {
 #[tokio::test]
 async fn off_a_route_credentials_share_only_what_is_marked_shareable() {
     let origin = Origin::start(async |seen| {
-        let marking = if seen.target == "/public" { "public, max-age=600" } else { "max-age=600" };
+        let marking = if seen.target == "/public" { "s-maxage=600" } else { "public, max-age=600" };
         respond(200, &[("cache-control", marking)], format!("{:?}", seen.headers.get("cookie")))
     })
     .await;

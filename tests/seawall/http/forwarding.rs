@@ -48,7 +48,7 @@ async fn a_header_named_in_connection_is_in_neither_the_key_nor_the_fill() {
 #[tokio::test]
 async fn the_origin_learns_who_asked() {
     let (sea, origin) = answering(&[], "").await;
-    sea.get("/route/1").await;
+    sea.get("/plain").await;
     sea.send("POST", "/", &[("x-forwarded-for", "192.0.2.1"), ("x-forwarded-proto", "https")], "").await;
     let names = ["host", "via", "x-forwarded-for", "x-forwarded-proto", "x-forwarded-host"];
     let seen: Vec<_> =

@@ -2,10 +2,12 @@
 
 mod caching;
 mod collapsing;
+mod cors;
 mod forwarding;
 mod limits;
 mod streaming;
 mod transports;
+mod validators;
 mod wire;
 
 use crate::harness::{Origin, Seawall, merge, respond};
