@@ -22,9 +22,11 @@ const AGREEING: u32 = 8;
 /// Requests that are sampled as they come, while the samples have yet to agree.
 const EAGER_SAMPLES: u32 = 4 * AGREEING;
 const INTERVAL: Duration = Duration::from_secs(1);
-/// For a key that was refused before. A scan asks for each key once, and an old link to a renamed row is followed often.
-const REPEAT_INTERVAL: Duration = Duration::from_millis(100);
-const REMEMBERED_KEYS: usize = 1 << 16;
+/// For requests that do not look like a scan, in which one client asks for each key once. They may follow an old link
+/// to a renamed row.
+const UNLIKE_A_SCAN_INTERVAL: Duration = Duration::from_millis(100);
+/// Hashes of keys and of clients.
+const REMEMBERED: usize = 1 << 16;
 const MEMORY: u64 = 16 << 20;
 /// A kind's bookkeeping, with the request that its last sample holds.
 const KIND_OVERHEAD: usize = 8 << 10;
@@ -47,12 +49,12 @@ pub struct Kind {
     earned: ArcSwapOption<Refusal>,
     eager_samples: AtomicU32,
     sampled: AtomicMoment,
-    repeat_sampled: AtomicMoment,
+    sampled_unlike_a_scan: AtomicMoment,
 }
 
 pub struct Samples {
     kinds: Cache<u64, Arc<Kind>, foldhash::fast::RandomState>,
-    refused: Box<[AtomicU32]>,
+    seen: Box<[AtomicU32]>,
 }
 
 impl Default for Samples {
@@ -65,7 +67,7 @@ impl Default for Samples {
             Cache::builder().max_capacity(MEMORY).weigher(weigher).eviction_policy(EvictionPolicy::lru());
         Self {
             kinds: kinds.build_with_hasher(Default::default()),
-            refused: (0..REMEMBERED_KEYS).map(|_| AtomicU32::new(0)).collect(),
+            seen: (0..REMEMBERED).map(|_| AtomicU32::new(0)).collect(),
         }
     }
 }
@@ -75,12 +77,15 @@ impl Samples {
         self.kinds.get_with(name, Arc::default)
     }
 
-    /// Whether a request for this missing key is to go to the origin as a sample.
-    pub fn is_due(&self, kind: &Kind, key: Tag, now: Moment) -> bool {
-        let mark = (key.0 >> 32) as u32;
-        let is_repeat = || self.refused[key.0 as usize % REMEMBERED_KEYS].swap(mark, Relaxed) == mark;
+    /// Whether a request for this missing key is to go to the origin as a sample. `client` is a hash of its address.
+    pub fn is_due(&self, kind: &Kind, key: Tag, client: u64, now: Moment) -> bool {
+        let was_seen = |hash: u64| {
+            let mark = (hash >> 32) as u32;
+            self.seen[hash as usize % REMEMBERED].swap(mark, Relaxed) == mark
+        };
+        let (is_old_key, is_old_client) = (was_seen(key.0), was_seen(client));
         let is_due = if kind.earned.load().is_some() {
-            is_repeat() && kind.repeat_sampled.claim(now, REPEAT_INTERVAL)
+            (is_old_key || !is_old_client) && kind.sampled_unlike_a_scan.claim(now, UNLIKE_A_SCAN_INTERVAL)
         } else {
             kind.eager_samples.try_update(Relaxed, Relaxed, |n| (n < EAGER_SAMPLES).then_some(n + 1)).is_ok()
         };

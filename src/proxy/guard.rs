@@ -1,8 +1,8 @@
 //! Refusing requests for rows that do not exist, as the origin would, and sampling what the origin says to them.
 
-use std::hash::{Hash, Hasher};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -17,6 +17,7 @@ use crate::clock::{AtomicMoment, Moment};
 use crate::config::Route;
 use crate::guard::{Guard, Refusal, Sample};
 use crate::http::buffer::{self, Buffered};
+use crate::http::forward::X_FORWARDED_FOR;
 use crate::http::{Body, encoding, reply, stored};
 use crate::origin::{self, Class};
 use crate::route::Standing;
@@ -25,6 +26,8 @@ use crate::route::Standing;
 const RECHECK_INTERVAL: Duration = Duration::from_secs(2);
 /// The largest body that a guard learns.
 const MAX_BODY: usize = 256 << 10;
+
+static HASHER: LazyLock<foldhash::quality::RandomState> = LazyLock::new(Default::default);
 
 /// What a route has learned about its guard.
 pub struct GuardState {
@@ -88,7 +91,8 @@ impl Proxy {
         self.recheck_disagreement(visit, &missing.guard);
         let samples = &self.core.traffic.samples;
         let kind = samples.kind(missing.kind);
-        let is_due = samples.is_due(&kind, missing.key, visit.began);
+        let client = HASHER.hash_one((visit.client.peer, visit.request.headers.get(&X_FORWARDED_FOR)));
+        let is_due = samples.is_due(&kind, missing.key, client, visit.began);
         let refusal = kind.refusal().filter(|_| !is_due).and_then(|refusal| self.refuse(visit, &refusal));
         if !(is_due || refusal.is_some())
             || !missing.guard.confirms_missing(feed, missing.key, visit.began).await
@@ -104,7 +108,7 @@ impl Proxy {
         let guard = self.core.guards.get(state.shape).filter(|_| state.misread.get().is_none())?;
         let (found, dependency) = visit.route.zip(route.guard.as_ref())?;
         let missing = guard.missing(&self.router.values(found, dependency, &visit.request)?)?;
-        let mut kind = std::hash::DefaultHasher::new();
+        let mut kind = HASHER.build_hasher();
         (state.shape, route.guard_response.status, route.guard_response.body.is_some()).hash(&mut kind);
         self.router.hash_without_values(found, dependency, &visit.request, key, &mut kind);
         Some(Missing { guard, key: missing, kind: kind.finish() })

@@ -116,6 +116,13 @@ async fn a_redirect_for_a_renamed_row_ends_the_refusals_for_as_long_as_the_origi
 }
 
 #[tokio::test]
+async fn during_a_scan_another_client_still_gets_the_redirect_for_a_renamed_row() {
+    let sea = start("", |_, id| respond(if id == "5000" { 301 } else { 404 }, &[], "")).await;
+    refusal(&sea, &[("x-forwarded-for", "198.51.100.1")]).await;
+    assert_eq!(sea.get_with("/items/5000", &[("x-forwarded-for", "203.0.113.7")]).await.status, 301);
+}
+
+#[tokio::test]
 async fn bodies_that_differ_keep_the_guard_open_until_the_route_has_one_of_its_own() {
     let suggestion = || std::iter::repeat_with(fastrand::lowercase).take(12).collect::<String>();
     let sea =
