@@ -12,6 +12,7 @@ use std::borrow::Cow;
 
 use http::header::{CONTENT_RANGE, ETAG, IF_MATCH, IF_NONE_MATCH};
 use http::{HeaderMap, HeaderName, HeaderValue, Method};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::fields;
 
@@ -20,11 +21,11 @@ const HASH_DIGITS: usize = 24;
 
 /// Makes a response's tag name its exact body. Every instance computes it alike.
 pub fn add_hash(response: &mut HeaderMap, body: &[u8]) {
-    let mut hasher = blake3::Hasher::new();
     // A page of a list also says how long the list is, and a 304 cannot bring that up to date.
-    hasher.update(body).update(response.get(CONTENT_RANGE).map_or_default(HeaderValue::as_bytes));
-    let hash = hasher.finalize().to_hex();
-    let hash = &hash.as_bytes()[..HASH_DIGITS];
+    let seed = xxh3_64(response.get(CONTENT_RANGE).map_or_default(HeaderValue::as_bytes));
+    let hash = xxh3_128_with_seed(body, seed);
+    let hash: &[u8; HASH_DIGITS] =
+        &std::array::from_fn(|at| b"0123456789abcdef"[(hash >> (4 * at)) as usize % 16]);
     let tag = match response.get(ETAG).and_then(|tag| without_hash(tag.as_bytes())).as_deref() {
         Some(own) if let Some(open) = own.strip_suffix(b"\"") => [open, b"-", MARK, hash, b"\""].concat(),
         // Some origins leave the quotes out, and expect the tag back that way.

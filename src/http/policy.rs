@@ -17,8 +17,6 @@ pub struct Fill<'a> {
     pub has_credentials: bool,
     /// The request's `Range` is in its key, so a 206 is the whole answer to it.
     pub has_keyed_range: bool,
-    /// A header of the response hands out a session or token.
-    pub hands_out_token: bool,
     /// The route's `override_origin`: directive names, or `expires`.
     pub disregarded: &'a [String],
     pub sent: SystemTime,
@@ -64,7 +62,7 @@ impl Policy {
         } else {
             status
         };
-        forbidden(fill, &directives, status, headers).map_or(Ok(()), Err)?;
+        forbidden(&directives, status, headers).map_or(Ok(()), Err)?;
 
         // §3.5 lets `public` and `must-revalidate` suffice, but frameworks send those with private pages too.
         let for_shared_caches = directives.s_maxage.or(directives.max_age.filter(|_| directives.targeted));
@@ -107,12 +105,7 @@ impl Policy {
 }
 
 /// What rules a response out whoever asked for it and however fresh it is.
-fn forbidden(
-    fill: &Fill<'_>,
-    directives: &ResponseDirectives,
-    status: StatusCode,
-    headers: &HeaderMap,
-) -> Option<Unstorable> {
+fn forbidden(directives: &ResponseDirectives, status: StatusCode, headers: &HeaderMap) -> Option<Unstorable> {
     // These answer a request's conditions or range, and are not the resource.
     let is_partial = status.is_informational() || matches!(status.as_u16(), 206 | 304 | 412 | 416);
     // RFC 6585: these are about one client, whatever lifetime a blanket rule gave them.
@@ -126,8 +119,6 @@ fn forbidden(
         Some(Unstorable::Private)
     } else if headers.contains_key(SET_COOKIE) {
         Some(Unstorable::SetCookie)
-    } else if fill.hands_out_token {
-        Some(Unstorable::Token)
     } else if media_type.is_some_and(|name| name.trim_ascii().eq_ignore_ascii_case(b"text/event-stream")) {
         Some(Unstorable::EventStream)
     } else if Vary::of(headers).is_none() {
@@ -165,12 +156,10 @@ fn initial_age(fill: &Fill<'_>, headers: &HeaderMap) -> Duration {
 #[cfg(test)]
 impl Fill<'_> {
     pub fn plain(now: SystemTime) -> Self {
-        let (has_credentials, has_keyed_range, hands_out_token) = (false, false, false);
         Self {
             on_route: true,
-            has_credentials,
-            has_keyed_range,
-            hands_out_token,
+            has_credentials: false,
+            has_keyed_range: false,
             disregarded: &[],
             sent: now,
             received: now,

@@ -196,14 +196,16 @@ impl Proxy {
             on_route: visit.route.is_some(),
             has_credentials: visit.standing == Standing::Bypass,
             has_keyed_range: range::is_for_origin(&visit.request.headers),
-            hands_out_token: headers
-                .iter()
-                .any(|(name, value)| self.router.is_token(visit.route, name, value)),
             disregarded: self.route(visit).map_or(&[], |(route, _)| &route.policy.override_origin),
             sent,
             received: SystemTime::now(),
         };
-        Policy::of(&circumstances, status, headers)
+        let has_token = || headers.iter().any(|(name, value)| self.router.is_token(visit.route, name, value));
+        match Policy::of(&circumstances, status, headers) {
+            // An error that is not stored may still be shared with those who wait for it.
+            Ok(_) | Err(Unstorable::Status) if has_token() => Err(Unstorable::Token),
+            terms => terms,
+        }
     }
 
     fn has_backup(&self, visit: &Visit, fill: &Fill) -> bool {

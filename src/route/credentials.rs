@@ -2,10 +2,9 @@
 
 use std::sync::LazyLock;
 
-use smallvec::SmallVec;
+use percent_encoding::percent_decode_str;
 use wildmatch::WildMatch;
 
-use super::headers::ends;
 use super::known::{self, List};
 
 static CERTAIN: LazyLock<Names> = LazyLock::new(|| Names::new(known::CREDENTIAL_PARAMETERS));
@@ -15,29 +14,45 @@ static TOKENS: LazyLock<Names> = LazyLock::new(|| Names::new(known::TOKEN_HEADER
 /// These outweigh a word for paging, as in `X-Auth-Token-Next`.
 const NEVER_PAGING: [&str; 6] = ["auth", "access", "refresh", "session", "csrf", "xsrf"];
 
-/// A list of names, by their last letter. Every query parameter of every hit is looked up.
-struct Names([Vec<&'static str>; 32]);
+/// The last 16 letters of a name, in lower case. `api_key`, `apiKey`, `API-KEY` and `api_key[0]` all have the same.
+///
+/// Every query parameter of every hit is looked up, so they are packed into one number.
+#[derive(Clone, Copy, Default)]
+struct Letters(u128);
 
-impl Names {
-    fn new(list: List) -> Self {
-        let ending_in =
-            |index| known::names(list).filter(|name| Self::index(name.as_bytes()) == index).collect();
-        Self(std::array::from_fn(ending_in))
+impl Letters {
+    #[inline]
+    fn then(self, text: impl Iterator<Item = u8>) -> Self {
+        let letters = text.map(|byte| byte | 0x20).filter(u8::is_ascii_lowercase);
+        Self(letters.fold(self.0, |packed, letter| packed << 8 | u128::from(letter)))
     }
 
-    fn index(letters: &[u8]) -> usize {
-        letters.last().map_or(0, |last| usize::from(last % 32))
-    }
-
-    fn has(&self, letters: &[u8]) -> bool {
-        self.0[Self::index(letters)].iter().any(|name| match name.strip_prefix('*') {
-            Some(ending) => ends(letters, ending),
-            None => letters == name.as_bytes(),
-        })
+    fn last(self) -> usize {
+        self.0 as usize % 32
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// A list of names, by their last letter. Each comes with the mask of the letters that must be its own.
+struct Names([Vec<(Letters, u128)>; 32]);
+
+impl Names {
+    fn new(list: List) -> Self {
+        let mut names = Self(Default::default());
+        for name in known::names(list) {
+            let letters = Letters::default().then(name.bytes());
+            let mask = name.strip_prefix('*').map_or(u128::MAX, |ending| (1 << (8 * ending.len())) - 1);
+            names.0[letters.last()].push((letters, mask));
+        }
+        names
+    }
+
+    #[inline]
+    fn has(&self, letters: Letters) -> bool {
+        self.0[letters.last()].iter().any(|(name, mask)| letters.0 & mask == name.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Credential {
     /// It may as well be an ordinary parameter.
     Possible,
@@ -55,37 +70,38 @@ impl CredentialRules {
         }
     }
 
-    /// `name` is decoded.
+    /// `name` is as it was sent.
     #[inline]
     pub fn in_query(&self, name: &str, value: &str) -> Option<Credential> {
-        let letters: SmallVec<u8, 32> = letters(name).collect();
-        let found = if CERTAIN.has(&letters) {
+        let letters = Letters::default().then(percent_decode_str(name));
+        let found = if CERTAIN.has(letters) {
             Credential::Certain
-        } else if POSSIBLE.has(&letters) || is_jwt(value.as_bytes()) {
+        } else if POSSIBLE.has(letters) || is_jwt(value.as_bytes()) {
             Credential::Possible
         } else {
             return None;
         };
-        (!value.is_empty() && !self.is_exception(name)).then_some(found)
+        (!value.is_empty() && !self.is_exception(&percent_decode_str(name).decode_utf8_lossy()))
+            .then_some(found)
     }
 
     /// Whether a response header hands out a session or token.
     pub fn in_response(&self, name: &str, value: &[u8]) -> bool {
-        let (mut so_far, mut is_named, mut last) = (SmallVec::<u8, 64>::new(), false, "");
-        for word in name.split(['-', '_']) {
-            let start = so_far.len();
-            so_far.extend(letters(word));
-            is_named |= TOKENS.has(&so_far) || TOKENS.has(&so_far[start..]);
+        let (mut so_far, mut is_named, mut last) = (Letters::default(), false, b"".as_slice());
+        for word in name.as_bytes().split(|byte| matches!(byte, b'-' | b'_')) {
+            so_far = so_far.then(word.iter().copied());
+            is_named |= TOKENS.has(so_far) || TOKENS.has(Letters::default().then(word.iter().copied()));
             last = word;
         }
-        let only_describes = || known::names(known::DESCRIPTIVE_ENDINGS).any(|ending| ending == last);
+        let only_describes =
+            || known::names(known::DESCRIPTIVE_ENDINGS).any(|ending| ending.as_bytes() == last);
         let looks_like_one = (is_named && !only_describes()) || is_jwt(value.trim_prefix(b"Bearer "));
         looks_like_one && !value.is_empty() && !self.is_exception(name)
     }
 
     #[cold]
     fn is_exception(&self, name: &str) -> bool {
-        let letters: String = letters(name).map(char::from).collect();
+        let letters = name.replace(|c: char| !c.is_ascii_alphabetic(), "").to_ascii_lowercase();
         // A signed cursor may look like a JWT, and have no `token` in its name.
         let (before, after) = letters.split_once("token").unwrap_or((&letters, ""));
         let is_for_paging = known::names(known::PAGING_WORDS)
@@ -93,11 +109,6 @@ impl CredentialRules {
             && !NEVER_PAGING.iter().any(|word| letters.contains(word));
         is_for_paging || self.exceptions.iter().any(|glob| glob.matches(name))
     }
-}
-
-/// `api_key`, `apiKey`, `API-KEY` and `api_key[0]` all have the same letters.
-fn letters(name: &str) -> impl Iterator<Item = u8> {
-    name.bytes().filter(u8::is_ascii_alphabetic).map(|letter| letter.to_ascii_lowercase())
 }
 
 /// Three parts, of which the first two are JSON objects in base64.

@@ -142,7 +142,7 @@ pub fn begins(text: &[u8], prefix: &str) -> bool {
 }
 
 /// The same for `ends_with`.
-pub fn ends(text: &[u8], suffix: &str) -> bool {
+fn ends(text: &[u8], suffix: &str) -> bool {
     text.len() >= suffix.len() && suffix.bytes().rev().zip(text.iter().rev()).all(|(a, b)| a == *b)
 }
 

@@ -16,7 +16,14 @@ pub enum Found<'a> {
 }
 
 pub fn split_pair(pair: &str) -> (&str, &str) {
-    pair.split_once('=').unwrap_or((pair, ""))
+    split_at_first(pair, b'=').unwrap_or((pair, ""))
+}
+
+/// `split_once`, without the setting up of a search, which takes longer than a parameter does to read.
+#[inline]
+fn split_at_first(text: &str, separator: u8) -> Option<(&str, &str)> {
+    let at = text.bytes().position(|byte| byte == separator)?;
+    Some((&text[..at], &text[at + 1..]))
 }
 
 /// Decodes as an HTML form is decoded, with `+` for a space. `None` if the result is not UTF-8.
@@ -75,10 +82,11 @@ impl QueryRules {
     fn role(&self, pair: &str) -> Role {
         let credential = |pair| {
             let (name, value) = split_pair(pair);
-            self.credentials.in_query(&percent_decode_str(name).decode_utf8_lossy(), value)
+            self.credentials.in_query(name, value)
         };
         // Some origins also split at semicolons. To others it is all one value, which must not be removed.
-        let hidden = || pair.split(';').skip(1).find_map(credential).map(|_| Credential::Possible);
+        let hidden =
+            || split_at_first(pair, b';')?.1.split(';').find_map(credential).map(|_| Credential::Possible);
         let credential = credential(pair).or_else(hidden);
         if credential.is_none() && self.ignored.is_empty() {
             return Role::Keyed;
