@@ -67,7 +67,7 @@ impl Instance {
         let drained = CancellationToken::new();
         let following = asks.map(|asks| follow(core.clone(), asks, drained.clone())).transpose()?;
         if let Some(fleet) = core.fleet.clone() {
-            tokio::spawn(async move { fleet.store.stay_connected().await });
+            tokio::spawn(async move { fleet.tend_store().await });
         }
         let described = instance.clone();
         tokio::spawn(async move { Proxy::follow_statements(&described.proxy).await });
@@ -137,7 +137,7 @@ fn core(config: &Config) -> Result<(Arc<Core>, Option<mpsc::Receiver<Ask>>)> {
 /// The feed has a thread to itself, so that no amount of traffic delays an invalidation.
 fn follow(
     core: Arc<Core>,
-    asks: mpsc::Receiver<Ask>,
+    mut asks: mpsc::Receiver<Ask>,
     stop: CancellationToken,
 ) -> Result<std::thread::JoinHandle<()>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -147,7 +147,7 @@ fn follow(
             match &core.fleet {
                 Some(fleet) => fleet.run(asks, &stop).await,
                 None => tokio::select! {
-                    () = feed::run_alone(feed, asks) => {}
+                    () = feed::run_alone(feed, &mut asks) => {}
                     () = core.guards.build_forever(feed, |_| {}) => {}
                     () = stop.cancelled() => {}
                 },

@@ -54,8 +54,7 @@ impl Health {
         let lacks: Vec<_> = routes.map(|(route, state)| route_lack(core, route, state)).collect();
         let trouble = core.feed.as_ref().and_then(|feed| feed.report(|report| report.trouble.clone()));
         let trouble = trouble.map(Lack::Problem);
-        let redis = fleet.and_then(|fleet| fleet.redis_problem.as_ref());
-        let redis = redis.map(|why| Lack::Awaited(format!("Redis: {why}")));
+        let redis = fleet.and_then(redis_lack);
 
         let all = || trouble.iter().chain(&redis).chain(lacks.iter().flatten());
         let worst = all().find(|lack| matches!(lack, Lack::Problem(_))).or(all().next());
@@ -68,6 +67,12 @@ impl Health {
         let routes = lacks.iter().map(|lack| lack.as_ref().map(Lack::text)).collect();
         Self { state, reason: worst.map(Lack::text), routes }
     }
+}
+
+fn redis_lack(fleet: &FleetStatus) -> Option<Lack> {
+    let why = format!("Redis: {}", fleet.redis_problem.as_ref()?);
+    let is_connecting = fleet.redis_failures == 0 && fleet.role != "alone";
+    Some(if is_connecting { Lack::Awaited(why) } else { Lack::Problem(why) })
 }
 
 fn route_lack(core: &Core, route: &Route, state: &RouteState) -> Option<Lack> {

@@ -150,7 +150,7 @@ fn feed_status(feed: &Feed) -> FeedStatus {
     let (report, heartbeat) = (feed.report(|report| report.clone()), feed.barriers.progress.heartbeat.get());
     let millis_ago = |moment: Moment| moment.elapsed().as_millis() as u64;
     FeedStatus {
-        slot: feed.settings().slot.clone(),
+        slot: report.slot.clone().unwrap_or_else(|| feed.settings().slot.clone()),
         durable_slot: report.durable_slot,
         retained_wal_bytes: report.retained_wal,
         max_retained_wal_bytes: feed.settings().max_retained_wal,

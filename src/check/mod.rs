@@ -1,8 +1,9 @@
 //! Tries a config against the servers that it names, changing nothing, and says how to mend what is wrong.
 
 mod lists;
-mod neighbours;
+mod origin;
 mod provider;
+mod redis;
 mod report;
 mod server;
 mod tables;
@@ -15,9 +16,9 @@ use crate::config::Config;
 
 pub async fn run(config: &Config) -> Report {
     let (origin, postgres, redis) = tokio::join!(
-        OptionFuture::from(config.origin.as_ref().map(neighbours::origin)),
+        OptionFuture::from(config.origin.as_ref().map(origin::check)),
         OptionFuture::from(config.postgres.as_ref().map(|postgres| server::check(config, postgres))),
-        OptionFuture::from(config.redis.as_ref().map(|redis| neighbours::redis(config, redis))),
+        OptionFuture::from(config.redis.as_ref().map(|redis| self::redis::check(config, redis))),
     );
     let mut report = Report::default();
     if let Some(tls) = &config.tls {

@@ -89,7 +89,12 @@ impl Args {
     }
 
     async fn delete_keys(&self, redis: &Redis, name: &str) -> Result<()> {
-        let count = fleet::remove_keys(redis, name, self.dry_run).await?;
+        let Some(count) = fleet::remove_keys(redis, name, self.dry_run).await? else {
+            println!(
+                "Left alone:   keys in Redis, which a running fleet of this name on another database is using"
+            );
+            return Ok(());
+        };
         self.tell(
             count > 0,
             &if count > 0 { format!("{count} keys in Redis") } else { "keys in Redis".into() },

@@ -150,8 +150,8 @@ section! {
         timeout: Duration = time("1ms", "1m"), default "50ms";
         /// The largest body stored in Redis. Larger ones stay in memory only.
         max_body: u64 = size("0B", "256MiB"), default "256KiB";
-        /// The most that seawall stores in Redis.
-        memory: u64 = size("64KiB", "16TiB"), default "1GiB";
+        /// The most that entries may take in Redis. By default, a third of what `maxmemory` leaves free, up to 1GiB.
+        memory: Option<u64> = Optional(size("64KiB", "16TiB"));
     }
     check check_redis;
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::sync::mpsc;
 
+use super::slot::lone_slot;
 use super::{Ask, Batch, Feed, Session, Sink, Want};
 use crate::cache::ShapeId;
 use crate::clock::{Backoff, Moment};
@@ -33,12 +34,14 @@ impl Sink for Local<'_> {
     }
 }
 
-pub async fn run_alone(feed: &Feed, mut asks: mpsc::Receiver<Ask>) {
+pub async fn run_alone(feed: &Feed, asks: &mut mpsc::Receiver<Ask>) {
+    let settings = feed.settings();
+    let slot = if settings.shared { lone_slot(&settings.name) } else { settings.slot.clone() };
     let mut retry = RETRY;
     loop {
         let began = Moment::now();
-        let problem = match Session::open(feed, None).await {
-            Ok(session) => session.run(feed, &Local { feed, settled: AtomicU64::new(0) }, &mut asks).await,
+        let problem = match Session::open(feed, &slot, None).await {
+            Ok(session) => session.run(feed, &Local { feed, settled: AtomicU64::new(0) }, asks).await,
             Err(problem) => problem,
         };
         feed.failed(&problem);

@@ -20,11 +20,11 @@ impl<S: Sink> Pipeline<'_, S> {
     ///
     /// Failing to connect says nothing, since the server may just be full. It can also take seconds, which is why
     /// this is no part of a heartbeat.
-    pub async fn watch_for_failover(&self) -> Ended {
+    pub async fn watch_for_failover(&self, database: u64) -> Ended {
         let settings = self.feed.settings();
         loop {
             tokio::time::sleep(FAILOVER_CHECK).await;
-            if Server::at(&settings.database).await.is_ok_and(|server| server.history() != self.history) {
+            if Server::at(&settings.database).await.is_ok_and(|server| server.identity() != database) {
                 return Err(Problem::Stream("postgres.url now leads to another server".into()));
             }
             // An old primary has no commits, so nothing else would ask the standbys.
@@ -48,7 +48,7 @@ impl<S: Sink> Pipeline<'_, S> {
                 "max_slot_wal_keep_size is no longer set, so the slot must be a temporary one".into(),
             ));
         }
-        let retained = SlotState::read(sql, &settings.slot).await?.map_or(0, |slot| slot.retained());
+        let retained = SlotState::read(sql, &self.slot).await?.map_or(0, |slot| slot.retained());
         self.feed.report(|state| state.retained_wal = Some(retained));
         let backlog = self.backlog.lock();
         let lag = backlog.barriers.front().map_or(Duration::ZERO, |barrier| barrier.sampled.elapsed());

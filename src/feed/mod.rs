@@ -82,6 +82,7 @@ pub trait Observer: Send + Sync {
 pub struct Report {
     /// Why the last session ended or could not start.
     pub trouble: Option<String>,
+    pub slot: Option<String>,
     pub durable_slot: Option<bool>,
     pub retained_wal: Option<u64>,
     pub second_deletes: usize,

@@ -32,12 +32,15 @@ pub struct Session {
     stream: Stream,
     survey: Survey,
     history: u64,
+    database: u64,
     sampler: PgConnection,
     watcher: PgConnection,
 }
 
 impl Session {
-    pub async fn open(feed: &Feed, resume: Option<Resume>) -> Result<Self, Problem> {
+    /// `resume` comes with the running database that it was left off on. A copy of that database has the same
+    /// history and may have the slot too, but it need not have had the same commits.
+    pub async fn open(feed: &Feed, slot: &str, resume: Option<(u64, Resume)>) -> Result<Self, Problem> {
         let settings = feed.settings();
         let mut sql = settings.database.connect().await?;
         let server = Server::inspect(&mut sql).await?;
@@ -53,22 +56,27 @@ impl Session {
         bounded(sqlx::raw_sql("set enable_seqscan = off").execute(&mut sql)).await?;
         let (history, catalog) = (server.history(), Catalog::new(server.version, &settings.name));
         let stamp = catalog.publication_stamp(&mut sql).await?;
-        let resume = resume.filter(|resume| resume.plan.history == history);
+        let resume = resume.filter(|(left_on, _)| *left_on == server.identity()).map(|(_, resume)| resume);
         let stream =
-            Stream::open(settings, &mut sql, &server, resume.as_ref().map(|resume| resume.position)).await?;
+            Stream::open(settings, slot, &mut sql, &server, resume.as_ref().map(|resume| resume.position))
+                .await?;
         // A crash ends every connection. The survey uses the first one again, so all belong to one history.
         let (sampler, watcher) = (settings.database.connect().await?, settings.database.connect().await?);
         let inherited = resume.filter(|_| stream.resumed).map_or_default(|resume| resume.plan);
         let stamp = stamp.filter(|_| !stream.resumed);
         let survey = Survey::new(sql, catalog, &settings.name, history, inherited, stamp);
-        tracing::info!(
-            slot = settings.slot,
-            durable = stream.durable,
-            resumed = stream.resumed,
-            "following the WAL"
-        );
-        feed.report(|state| state.durable_slot = Some(stream.durable));
-        Ok(Self { stream, survey, history, sampler, watcher })
+        tracing::info!(slot, durable = stream.durable, resumed = stream.resumed, "following the WAL");
+        feed.report(|state| (state.slot, state.durable_slot) = (Some(slot.into()), Some(stream.durable)));
+        Ok(Self { stream, survey, history, database: server.identity(), sampler, watcher })
+    }
+
+    /// See [`Server::identity`].
+    pub fn database(&self) -> u64 {
+        self.database
+    }
+
+    pub fn walsender(&self) -> i32 {
+        self.stream.walsender
     }
 
     /// What carries over from the session before, which is nothing unless the slot did.
@@ -98,7 +106,7 @@ impl Session {
             ended = pipeline.settle(&mut self.watcher) => ended,
             ended = pipeline.sample(&mut self.sampler, samples_in) => ended,
             ended = pipeline.heartbeat(&mut self.survey, heartbeats_in, &samples) => ended,
-            ended = pipeline.watch_for_failover() => ended,
+            ended = pipeline.watch_for_failover(self.database) => ended,
             ended = sort => ended,
         };
         problem

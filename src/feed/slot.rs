@@ -74,6 +74,11 @@ impl SlotState {
         bounded(query.bind(slot).fetch_optional(sql)).await
     }
 
+    /// The holder, once it has finished creating the slot.
+    pub fn streamer(&self) -> Option<i32> {
+        self.confirmed.and(self.holder)
+    }
+
     /// The bytes of WAL that Postgres keeps for it.
     pub fn retained(&self) -> u64 {
         self.retained_bytes.unwrap_or(0).max(0) as u64
@@ -88,6 +93,8 @@ impl SlotState {
 /// A running stream. Dropping it lets the slot go.
 pub struct Stream {
     pub replication: Replication,
+    pub slot: String,
+    pub walsender: i32,
     pub start: Lsn,
     /// Whether it will send every commit after the position that was asked for.
     pub resumed: bool,
@@ -97,17 +104,17 @@ pub struct Stream {
 impl Stream {
     pub async fn open(
         settings: &Settings,
+        slot: &str,
         sql: &mut PgConnection,
         server: &Server,
         resume_from: Option<Lsn>,
     ) -> Result<Self, Problem> {
-        let slot = &settings.slot;
         let existing = SlotState::read(sql, slot).await?;
         if existing.as_ref().is_some_and(|state| state.holder.is_some()) {
             return Err(Problem::SlotTaken);
         }
         server.has_room(existing.is_none())?;
-        let durable = settings.shared && server.wal_is_capped;
+        let durable = settings.shared && slot == settings.slot && server.wal_is_capped;
         let is_of_use = |state: &SlotState| {
             state.reaches_back_to(resume_from) && state.retained() <= settings.max_retained_wal
         };
@@ -139,12 +146,14 @@ impl Stream {
         })?;
 
         // Only now that the slot is ours can nobody else move it.
-        let held = SlotState::read(sql, slot).await?.filter(|state| state.holder.is_some());
-        let Some(state @ SlotState { confirmed: Some(confirmed), .. }) = held else {
+        let held = SlotState::read(sql, slot).await?;
+        let Some(state @ SlotState { holder: Some(walsender), confirmed: Some(confirmed), .. }) = held else {
             return Err(Problem::Stream("the slot is not on the server that answers queries".into()));
         };
         Ok(Self {
             replication,
+            slot: slot.into(),
+            walsender,
             start: confirmed as Lsn,
             resumed: keep && state.reaches_back_to(resume_from),
             durable,

@@ -9,20 +9,21 @@ use std::time::Duration;
 use redis::{RedisResult, Script, Value};
 use serde::{Deserialize, Serialize};
 
+use super::CONTROL_TIMEOUT;
 use super::keys::Keys;
-use super::link::Connection;
+use super::link::{Connection, Link};
 use crate::cache::ShapeId;
 use crate::feed::{Ask, Batch, Resume, Want};
 
 /// The longest that followers go without a record, even while the WAL is stuck.
 pub const KEEPALIVE: Duration = Duration::from_millis(100);
-/// Records kept. A follower that falls further behind starts a new epoch.
-const LENGTH: usize = 4096;
 /// How long the chain outlives its last leader. Entries live no longer.
 pub const LIFETIME: Duration = Duration::from_secs(7 * 86_400);
 
 static APPEND: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/append.lua")));
-static HEAD: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/head.lua")));
+pub const HEAD_SCRIPT: &str = include_str!("lua/head.lua");
+static HEAD: LazyLock<Script> = LazyLock::new(|| Script::new(HEAD_SCRIPT));
+static PUBLISH: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/publish.lua")));
 
 /// A place in the chain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,11 +79,27 @@ pub enum Message {
     },
 }
 
+/// Who leads for one term.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Signature {
+    pub term: u64,
+    /// The running database that it follows.
+    pub database: u64,
+    /// Where it reached that database. See [`super::place`].
+    pub place: Option<u64>,
+    /// Keeps the fleet's entries, rate limits and traffic figures apart from those of any other with its name.
+    pub scope: u64,
+    /// The process that sends it the WAL.
+    pub walsender: i32,
+}
+
 /// The chain as Redis has it.
 pub struct Chain {
     pub head: Option<Head>,
     /// The stream's id for the head, and the plan and position there. Absent if Redis has lost them.
     pub state: Option<(String, Resume)>,
+    /// Of the head's term.
+    pub signature: Option<Signature>,
 }
 
 /// A record as a follower reads it. Whatever does not parse is `None`, and breaks the chain.
@@ -98,29 +115,56 @@ pub fn encode(value: &impl Serialize) -> Vec<u8> {
 }
 
 pub async fn read_head(mut redis: Connection, keys: &Keys) -> RedisResult<Chain> {
-    type Reply = (Option<Vec<u8>>, Option<String>, Option<u64>, Option<Vec<u8>>);
-    let (head, id, position, plan): Reply =
+    type Bytes = Option<Vec<u8>>;
+    let (head, id, position, plan, signature): (Bytes, Option<String>, Option<u64>, Bytes, Bytes) =
         HEAD.key(keys.control("head")).key(keys.control("state")).invoke_async(&mut redis).await?;
     let head = head.as_deref().and_then(Head::parse);
     let plan = plan.and_then(|plan| postcard::from_bytes(&plan).ok()).filter(|_| head.is_some());
-    Ok(Chain { head, state: id.zip(plan.zip(position).map(|(plan, position)| Resume { plan, position })) })
+    let state = id.zip(plan.zip(position).map(|(plan, position)| Resume { plan, position }));
+    let signature = signature.and_then(|signature| postcard::from_bytes::<Signature>(&signature).ok());
+    let signature = signature.filter(|signature| head.is_some_and(|head| head.term == signature.term));
+    Ok(Chain { head, state, signature })
+}
+
+/// The head once it has moved on from `chain`, or `None` if it stands still for so long that there is no leader.
+pub async fn next_head(link: &Link, keys: &Keys, chain: &Chain) -> RedisResult<Option<Head>> {
+    for _ in 0..10 {
+        tokio::time::sleep(KEEPALIVE).await;
+        let head = link.run(CONTROL_TIMEOUT, |redis| read_head(redis, keys)).await?.head;
+        if head != chain.head {
+            return Ok(head);
+        }
+    }
+    Ok(None)
+}
+
+/// Sends a message to the leader of `term`. Another leader may be another deployment's, and does not get it.
+pub async fn publish(mut redis: Connection, keys: &Keys, term: u64, message: &Message) -> RedisResult<()> {
+    let mut call = PUBLISH.key(["head", "probe"].map(|name| keys.control(name)).as_slice());
+    call.arg(term).arg(keys.channel("leader")).arg(encode(message)).invoke_async(&mut redis).await
 }
 
 /// Appends a record and deletes its tokens. False if the chain no longer ends at `after`.
+///
+/// `length` is given the record's size, and says how many records to keep.
 pub async fn append(
     mut redis: Connection,
     keys: &Keys,
     after: Option<Head>,
     head: Head,
     record: &Record,
+    signature: &Signature,
+    length: impl FnOnce(usize) -> usize,
 ) -> RedisResult<bool> {
     let mut call = APPEND.key(["head", "state", "stream"].map(|name| keys.control(name)).as_slice());
     for tag in &record.batch.tags {
         call.key(keys.token(*tag));
     }
-    call.arg(Head::text(after)).arg(Head::text(Some(head))).arg(encode(record)).arg(record.batch.position);
-    call.arg(record.batch.plan.as_ref().map_or_default(encode)).arg(LENGTH).arg(LIFETIME.as_millis() as u64);
-    call.invoke_async(&mut redis).await
+    let encoded = encode(record);
+    let length = length(encoded.len());
+    call.arg(Head::text(after)).arg(Head::text(Some(head))).arg(encoded).arg(record.batch.position);
+    call.arg(record.batch.plan.as_ref().map_or_default(encode)).arg(length).arg(LIFETIME.as_millis() as u64);
+    call.arg(encode(signature)).invoke_async(&mut redis).await
 }
 
 /// The records after the one with this id, waiting up to `wait` for the first.

@@ -8,11 +8,13 @@ use redis::RedisResult;
 use super::chain::Offer;
 use super::keys::Keys;
 use super::link::{Link, within};
+use super::lock::millis;
 use super::{CONTROL_TIMEOUT, Fleet};
 use crate::guard::{Filter, Guard};
 
 const PART: usize = 256 * 1024;
 const LIFETIME: Duration = Duration::from_secs(60);
+const PASSING: Duration = Duration::from_secs(1);
 /// How long a follower waits for one part to be uploaded.
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -21,19 +23,28 @@ pub fn upload(fleet: &Fleet, guard: &Guard) -> Option<Offer> {
     let (bytes, build) = guard.export()?;
     let offer = Offer { shape: guard.id, build, id: fastrand::u64(..), parts: bytes.len().div_ceil(PART) };
     let (link, keys) = (Link::new(&fleet.address), fleet.keys.clone());
+    let at_once = (fleet.store.transit_budget() / PART as u64).clamp(1, offer.parts.max(1) as u64) as usize;
     tokio::spawn(async move {
-        for (index, part) in bytes.chunks(PART).enumerate() {
-            let mut set = redis::cmd("SET");
-            set.arg(keys.filter_part(offer.shape, index)).arg([&offer.id.to_le_bytes(), part].concat());
-            set.arg("EX").arg(LIFETIME.as_secs());
-            if let Err(error) =
-                link.run(CONTROL_TIMEOUT, async |mut redis| set.exec_async(&mut redis).await).await
-            {
-                return tracing::debug!("cannot share a guard's filter: {error}");
-            }
+        if let Err(error) = write(&link, &keys, offer, &bytes, at_once).await {
+            tracing::debug!("cannot share a guard's filter: {error}");
         }
     });
     Some(offer)
+}
+
+/// A filter that Redis has no room for passes through it a few parts at a time.
+async fn write(link: &Link, keys: &Keys, offer: Offer, bytes: &[u8], at_once: usize) -> RedisResult<()> {
+    let is_passing = at_once < offer.parts;
+    for (index, part) in bytes.chunks(PART).enumerate() {
+        let mut set = redis::cmd("SET");
+        set.arg(keys.filter_part(offer.shape, index)).arg([&offer.id.to_le_bytes(), part].concat());
+        set.arg("PX").arg(millis(if is_passing { PASSING } else { LIFETIME }));
+        link.run(CONTROL_TIMEOUT, async |mut redis| set.exec_async(&mut redis).await).await?;
+        if is_passing {
+            tokio::time::sleep(PASSING / at_once as u32).await;
+        }
+    }
+    Ok(())
 }
 
 /// Takes up an offer. Call it in stream order: the keys of all later records are added to the copy.

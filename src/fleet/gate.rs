@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use redis::{RedisError, RedisResult};
 use tokio::sync::Notify;
 
-use super::link::{Connection, Link, within};
+use super::link::{Connection, Link, has_code, within};
 use crate::clock::{Backoff, Moment};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,6 +24,8 @@ pub struct Gate {
     link: Link,
     timeout: Duration,
     open: AtomicBool,
+    /// Whether this instance knows which fleet it belongs to. Until then it has no business in Redis.
+    admitted: AtomicBool,
     closed: Notify,
     failures: AtomicU64,
     trouble: Mutex<Option<String>>,
@@ -36,6 +38,7 @@ impl Gate {
             link,
             timeout,
             open: AtomicBool::new(false),
+            admitted: AtomicBool::new(false),
             closed: Notify::new(),
             failures: AtomicU64::new(0),
             trouble,
@@ -61,7 +64,7 @@ impl Gate {
     {
         let limit = (since + 2 * self.timeout).since(Moment::now()).min(self.timeout);
         let connection =
-            self.link.current().filter(|_| !limit.is_zero() && self.open.load(Ordering::Relaxed))?;
+            self.connection().filter(|_| !limit.is_zero() && self.open.load(Ordering::Relaxed))?;
         let result = within(limit, commands(connection)).await;
         // Missing a shortened limit says little about Redis.
         result
@@ -78,22 +81,34 @@ impl Gate {
     where
         F: Future<Output = RedisResult<T>>,
     {
-        within(BACKGROUND_TIMEOUT, commands(self.link.current()?))
+        within(BACKGROUND_TIMEOUT, commands(self.connection()?))
             .await
             .inspect_err(|error| self.failed(error))
             .ok()
     }
 
+    fn connection(&self) -> Option<Connection> {
+        self.link.current().filter(|_| self.is_admitted())
+    }
+
+    pub(super) fn is_admitted(&self) -> bool {
+        self.admitted.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn admit(&self, admitted: bool) {
+        self.admitted.store(admitted, Ordering::Relaxed);
+    }
+
     /// Why the gate is closed, and how many commands have ever failed.
     pub fn health(&self) -> (Option<String>, u64) {
-        (self.trouble.lock().clone(), self.failures.load(Ordering::Relaxed))
+        let unknown = || (!self.is_admitted()).then(|| "it is not yet known whose keys it holds".into());
+        (self.trouble.lock().clone().or_else(unknown), self.failures.load(Ordering::Relaxed))
     }
 
     fn failed(&self, error: &RedisError) {
         self.failures.fetch_add(1, Ordering::Relaxed);
-        // A full Redis refuses writes at once, and still serves reads. `error.code()` would miss it in a pipeline.
-        let refusals = error.clone().into_server_errors().unwrap_or_default();
-        if refusals.iter().any(|(_, refusal)| refusal.code() == "OOM") {
+        // A full Redis refuses writes at once, and still serves reads.
+        if has_code(error, &["OOM"]) {
             return;
         }
         if self.trouble.lock().replace(error.to_string()).is_none() {
@@ -104,13 +119,22 @@ impl Gate {
         }
     }
 
-    /// A probe that takes over half the timeout is slow, since a miss waits for two commands. A slow probe never opens
-    /// the gate, and it takes several to close it, so that neither a hiccup nor a steady delay makes it flap.
+    /// A round trip that takes over half the timeout is slow, since a miss waits for two commands.
+    pub fn is_slow(took: Duration, timeout: Duration) -> bool {
+        took > timeout / 2
+    }
+
+    /// A slow probe never opens the gate, and it takes several to close it, so that neither a hiccup nor a steady
+    /// delay makes it flap.
     pub async fn probe_forever(&self, probe_key: &str) {
         let (mut rest, mut slow) = (REST, 0);
         loop {
             let probe = self.link.probe(probe_key, BACKGROUND_TIMEOUT.max(self.timeout)).await;
-            slow = if probe.as_ref().is_ok_and(|took| *took <= self.timeout / 2) { 0 } else { slow + 1 };
+            slow = if probe.as_ref().is_ok_and(|took| !Self::is_slow(*took, self.timeout)) {
+                0
+            } else {
+                slow + 1
+            };
             let is_excused = slow < SLOW_PROBES && self.open.load(Ordering::Relaxed);
             match probe {
                 Ok(took) if slow == 0 || is_excused && took <= self.timeout => {

@@ -4,6 +4,8 @@
 //! reader sees tokens together with the head that they belong to. Entries and their locks spread over all slots.
 
 use std::fmt::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::cache::{ShapeId, Tag};
 
@@ -15,11 +17,22 @@ pub struct Keys {
     prefix: String,
     /// Channels are global to a server, whatever the database number.
     database: i64,
+    /// Part of every hashed key, and shared by all clones of this value.
+    scope: Arc<AtomicU64>,
 }
 
 impl Keys {
     pub fn new(name: &str, database: i64) -> Self {
-        Self { prefix: format!("{name}:v{FORMAT}:"), database }
+        Self { prefix: format!("{name}:v{FORMAT}:"), database, scope: Arc::new(fastrand::u64(..).into()) }
+    }
+
+    pub fn name(&self) -> &str {
+        self.prefix.split(':').next().unwrap_or_default()
+    }
+
+    /// With `None`, as at the start, the hashed keys are shared with nobody.
+    pub(super) fn set_scope(&self, scope: Option<u64>) {
+        self.scope.store(scope.unwrap_or_else(|| fastrand::u64(..)), Ordering::Relaxed);
     }
 
     /// A key in the slot that holds the tokens.
@@ -33,9 +46,11 @@ impl Keys {
         key
     }
 
-    /// A key in a slot of its own, named by a hash that nobody can make collide.
+    /// A key in a slot of its own, named by a hash that nobody can make collide. It differs from scope to scope.
     pub fn hashed(&self, kind: &str, key: &[u8]) -> String {
-        [&self.prefix, kind, ":{", &blake3::hash(key).to_hex()[..32], "}"].concat()
+        let mut scope = [0; blake3::KEY_LEN];
+        scope[..8].copy_from_slice(&self.scope.load(Ordering::Relaxed).to_le_bytes());
+        [&self.prefix, kind, ":{", &blake3::keyed_hash(&scope, key).to_hex()[..32], "}"].concat()
     }
 
     pub fn lock(entry: &str) -> String {

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::chain::{Chain, Message, Record};
+use super::chain::{Message, Record};
+use super::election::Mandate;
 use super::inbox::Inbox;
 use super::link::Link;
 use super::recorder::Recorder;
-use super::{CONTROL_TIMEOUT, Fleet};
-use crate::cache::ShapeId;
-use crate::feed::{Ask, Batch, Resume, Session, Sink, Want};
+use super::{CONTROL_TIMEOUT, Fleet, eviction};
+use crate::cache::{ShapeId, Tag};
+use crate::feed::{Ask, Batch, Resume, Sink, Want};
 use crate::postgres::{Lsn, Problem};
 
 /// Why an instance stopped leading.
@@ -32,11 +33,9 @@ struct Leader<'a> {
     inbox: &'a Inbox<'a>,
 }
 
-/// `chain` is what Redis held before the slot was taken, or `None` if Redis could not be used.
 pub async fn lead(
     fleet: &Fleet,
-    session: Session,
-    chain: Option<Chain>,
+    Mandate { session, chain, signature, displaces }: Mandate,
     own_asks: &mut mpsc::Receiver<Ask>,
     shutdown: &CancellationToken,
 ) -> Deposed {
@@ -49,19 +48,26 @@ pub async fn lead(
     if after.is_none() || fleet.standing.lock().head != after {
         fleet.start_epoch(after, plan.clone());
     }
+    if chain.is_some() {
+        fleet.source.trust(signature);
+        fleet.store.enter(signature.scope);
+    }
     let recorder = Recorder::new(fleet, &link, chain.is_some());
     let inbox = Inbox::new(fleet, &recorder, &plan);
     let leader = Leader { recorder: &recorder, inbox: &inbox };
-    leader.emit(Batch { plan: Some(plan), position, settled: position, ..Batch::default() });
+    // The other database's entries are of no use now, and any of ours have missed the purges since they were stored.
+    let tags = Vec::from_iter(displaces.then(Tag::everything));
+    leader.emit(Batch { tags, plan: Some(plan), position, settled: position, ..Batch::default() });
 
     let (asks, mut all_asks) = mpsc::channel(8192);
-    let recording = recorder.record(after);
+    let recording = recorder.record(after, &signature);
     tokio::pin!(recording);
     let ended = tokio::select! {
         problem = session.run(&fleet.feed, &leader, &mut all_asks) => problem.into(),
         ended = &mut recording => ended,
         () = inbox.listen(&link, messages, own_asks, asks) => Deposed::Shutdown,
         () = fleet.guards.build_forever(&fleet.feed, |guard| inbox.offer(guard)) => Deposed::Shutdown,
+        never = eviction::announce_when_cut_off(fleet, signature.walsender) => never,
         () = shutdown.cancelled() => Deposed::Shutdown,
     };
     // The slot is free by now. Recording the rest lets this instance and the next leader keep their caches.

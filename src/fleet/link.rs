@@ -74,7 +74,7 @@ impl Address {
     }
 
     pub async fn connect(&self) -> RedisResult<Connection> {
-        self.connect_with(Arc::new(drop)).await
+        Box::pin(self.connect_with(Arc::new(drop))).await
     }
 
     /// Callers set their own deadlines: the library's would cut blocking reads short.
@@ -151,6 +151,15 @@ impl Address {
         let root_cert =
             self.root_certificates.clone().filter(|_| matches!(node.addr(), ConnectionAddr::TcpTls { .. }));
         root_cert.is_some().then_some(TlsCertificates { client_tls: None, root_cert })
+    }
+}
+
+impl Connection {
+    pub async fn subscribe(&mut self, channel: &str) -> RedisResult<()> {
+        match self {
+            Self::Single(connection) => connection.subscribe(channel).await,
+            Self::Cluster(connection) => connection.subscribe(channel).await,
+        }
     }
 }
 
@@ -244,16 +253,19 @@ impl Link {
             None => self.address.connect().await?,
             Some((channel, listener)) => {
                 let mut connection = self.address.connect_with(listener.clone()).await?;
-                match &mut connection {
-                    Connection::Single(connection) => connection.subscribe(channel).await?,
-                    Connection::Cluster(connection) => connection.subscribe(channel).await?,
-                }
+                connection.subscribe(channel).await?;
                 connection
             }
         };
         self.current.store(Some(Arc::new(connection.clone())));
         Ok(connection)
     }
+}
+
+/// Whether Redis answered with one of these error codes. `error.code()` would miss it in a pipeline.
+pub fn has_code(error: &RedisError, codes: &[&str]) -> bool {
+    let refusals = error.clone().into_server_errors().unwrap_or_default();
+    refusals.iter().any(|(_, refusal)| codes.contains(&refusal.code()))
 }
 
 pub async fn within<T>(limit: Duration, commands: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {

@@ -10,6 +10,7 @@ use redis::{RedisResult, Script};
 use tokio::sync::oneshot;
 
 use super::chain::LIFETIME;
+use super::index::Addition;
 use super::keys::Keys;
 use super::link::Connection;
 use super::packed::{Clocks, Packed, TokenValue};
@@ -24,18 +25,14 @@ const RECHECK: Duration = Duration::from_millis(200);
 /// How long a holder that had nothing to store says so, to those who waited for it.
 const NOTHING_STORED: Duration = RECHECK.saturating_mul(3);
 /// How long a result that cannot be reused is kept for those who already wait for it.
-const HANDOVER: Duration = Duration::from_secs(2);
+pub const HANDOVER: Duration = Duration::from_secs(2);
 /// How long a token lasts unless an entry comes to rely on it.
-const UNCLAIMED_TOKEN: Duration = Duration::from_secs(45);
-/// The unit of the budget, and what Redis spends on a key and its place in the index.
-const BLOCK: usize = 128;
-const KEY_OVERHEAD: usize = 256;
+pub const UNCLAIMED_TOKEN: Duration = Duration::from_secs(45);
 
 static LOCK: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/lock.lua")));
 static RENEW: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/renew.lua")));
 static RELEASE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/release.lua")));
 static TOKENS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/tokens.lua")));
-static ACCOUNT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/account.lua")));
 
 /// Flights that wait for another instance, by the entry's name. An instance has one flight per key.
 #[derive(Default)]
@@ -51,7 +48,7 @@ pub enum Attempt {
     Won(Claim),
     /// Another instance has stored something, or may have by now. Read again.
     LookAgain,
-    /// Redis does not answer, or the holder had nothing to store. Fetch without the lock.
+    /// Redis does not answer or has no room, or the holder had nothing to store. Fetch without the lock.
     Alone,
 }
 
@@ -74,13 +71,16 @@ struct Holder {
     tokens: Vec<(Tag, Option<TokenValue>)>,
 }
 
-fn millis(duration: Duration) -> u64 {
+pub fn millis(duration: Duration) -> u64 {
     duration.as_millis() as u64
 }
 
 impl Store {
     /// Takes the lock on what was `found` wanting and notes the fence's tokens in Redis, or waits for the holder.
     pub async fn lock(self: &Arc<Self>, found: &Found, fence: &Fence) -> Attempt {
+        if self.budget().is_some_and(|budget| !budget.has_room()) {
+            return Attempt::Alone;
+        }
         let (name, owner) = (&found.name, fastrand::u64(..).to_le_bytes());
         // Listening starts first, or the holder's message could slip by.
         let (waker, woken) = oneshot::channel();
@@ -150,29 +150,36 @@ impl Store {
 }
 
 impl Holder {
-    /// Renews the lease until the fill ends, then stores its result and releases the lock.
-    async fn hold(mut self, mut result: oneshot::Receiver<Option<Arc<Entry>>>) {
-        let (entry, notice) = loop {
-            match tokio::time::timeout(LEASE / 4, &mut result).await {
-                Ok(Ok(entry)) => break (entry, NOTHING_STORED),
-                Ok(Err(_)) => break (None, Duration::ZERO),
-                Err(_) => {
-                    let mut renew = RENEW.key(Keys::lock(&self.name));
-                    renew.arg(&self.owner).arg(millis(LEASE));
-                    self.store
-                        .gate
-                        .eventually(async |mut redis| renew.invoke_async::<()>(&mut redis).await)
-                        .await;
-                }
+    /// Renews the lease until the fill has ended and its result may be written. Then stores it and releases the lock.
+    async fn hold(mut self, result: oneshot::Receiver<Option<Arc<Entry>>>) {
+        let (store, name, owner) = (self.store.clone(), self.name.clone(), self.owner);
+        let prepare = async {
+            let Ok(entry) = result.await else { return (None, Duration::ZERO) };
+            let Some(entry) = entry.filter(|entry| entry.response.body().len() <= store.max_body) else {
+                return (None, NOTHING_STORED);
+            };
+            let (bytes, ttl) = self.pack(&entry).await;
+            let permit = tokio::time::timeout(LEASE, store.permit_to_write(bytes.len())).await;
+            (permit.ok().flatten().map(|permit| (bytes, ttl, permit)), NOTHING_STORED)
+        };
+        let renew = async {
+            loop {
+                tokio::time::sleep(LEASE / 4).await;
+                let mut renew = RENEW.key(Keys::lock(&name));
+                renew.arg(&owner).arg(millis(LEASE));
+                store.gate.eventually(async |mut redis| renew.invoke_async::<()>(&mut redis).await).await;
             }
         };
-        let (bytes, ttl) = match entry.filter(|entry| entry.response.body().len() <= self.store.max_body) {
-            Some(entry) => self.pack(&entry).await,
-            None => (vec![], Duration::ZERO),
+        let (write, notice) = tokio::select! {
+            biased;
+            prepared = prepare => prepared,
+            never = renew => never,
         };
-        if self.store.release(&self.name, self.owner, &bytes, ttl, notice).await && !bytes.is_empty() {
-            self.store.gate.eventually(|redis| self.account(redis, bytes.len(), ttl)).await;
-        }
+        let (bytes, ttl) = write.as_ref().map_or_default(|(bytes, ttl, _)| (bytes.as_slice(), *ttl));
+        let is_stored = store.release(&name, owner, bytes, ttl, notice).await && write.is_some();
+        // The tokens take room even if the entry does not.
+        let entry = is_stored.then_some((name.as_str(), bytes.len(), ttl));
+        store.account(Addition { entry, tags: self.tokens.iter().map(|(tag, _)| *tag).collect() }).await;
     }
 
     async fn pack(&mut self, entry: &Entry) -> (Vec<u8>, Duration) {
@@ -206,21 +213,5 @@ impl Holder {
             if entry.response.status().is_client_error() { life.grace_until } else { life.backup_until };
         let ttl = if overtaken { HANDOVER } else { end.since(Moment::now()).clamp(HANDOVER, LIFETIME) };
         (packed.encode(), ttl)
-    }
-
-    async fn account(&self, mut redis: Connection, bytes: usize, ttl: Duration) -> RedisResult<()> {
-        let keys = &self.store.keys;
-        let mut call = ACCOUNT.key(keys.control("index"));
-        call.key(keys.control("used"))
-            .key(self.tokens.iter().map(|(tag, _)| keys.token(*tag)).collect::<Vec<_>>());
-        // The allocator rounds sizes up by as much as a quarter.
-        call.arg(&self.name).arg((bytes + bytes / 4 + KEY_OVERHEAD).div_ceil(BLOCK));
-        let evicted: Vec<String> =
-            call.arg(millis(ttl)).arg(self.store.budget / BLOCK as u64).invoke_async(&mut redis).await?;
-        if evicted.is_empty() {
-            Ok(())
-        } else {
-            redis::cmd("UNLINK").arg(evicted).exec_async(&mut redis).await
-        }
     }
 }

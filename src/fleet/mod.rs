@@ -2,45 +2,60 @@
 //!
 //! Whoever holds the replication slot leads, and records each batch in a chain that the others follow. They connect to
 //! Postgres only briefly, to vet a leader or to stand for election, unless they have replicas to poll. The [`Store`] is
-//! the tier of entries that they all share.
+//! the tier of entries that they all share. An instance that finds the Redis or the slot in the hands of another
+//! deployment stays out.
 
+mod budget;
 mod chain;
 mod election;
+mod eviction;
 mod filters;
 mod follower;
 #[cfg(test)]
 mod fuzz;
 mod gate;
 mod inbox;
+mod index;
+mod inspection;
 mod keys;
 mod leader;
 mod link;
 mod lock;
+mod outside;
 mod packed;
+mod place;
 mod queue;
 mod recorder;
 mod remove;
 mod source;
+mod status;
 mod store;
+mod sweep;
+mod trial;
+mod upkeep;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+pub use budget::{Budget, NO_ROOM, Space};
 pub use gate::Gate;
+pub use inspection::{Inspection, inspect};
 pub use keys::Keys;
 pub use link::{Address, Connection, within};
 pub use lock::{Attempt, Claim};
+pub use outside::Obstacle;
 pub use remove::remove_keys;
+pub use status::{FleetStatus, QueueStatus};
 pub use store::{Found, Store};
 
-use self::chain::{Head, KEEPALIVE, Message};
+use self::chain::{Chain, Head, KEEPALIVE, Message};
 use self::leader::Deposed;
 use self::link::Link;
+use self::source::Source;
 use crate::clock::{AtomicMoment, Backoff, Moment};
 use crate::config;
 use crate::feed::{Ask, Feed, Plan};
@@ -71,26 +86,9 @@ impl Default for Standing {
 #[derive(Clone, Default)]
 struct Report {
     leading: bool,
+    obstacle: Option<Obstacle>,
     queued: usize,
     append_failures: u64,
-}
-
-#[derive(Serialize)]
-pub struct FleetStatus {
-    /// `leader` or `follower`.
-    pub role: &'static str,
-    pub leader_heard: bool,
-    /// Why requests are doing without Redis.
-    pub redis_problem: Option<String>,
-    pub redis_failures: u64,
-    pub retry_queue: QueueStatus,
-}
-
-#[derive(Serialize)]
-pub struct QueueStatus {
-    pub depth: usize,
-    pub oldest_ms: u64,
-    pub failures: u64,
 }
 
 pub struct Fleet {
@@ -100,6 +98,7 @@ pub struct Fleet {
     guards: Arc<Guards>,
     address: Arc<Address>,
     control: Link,
+    source: Source,
     standing: Arc<Mutex<Standing>>,
     /// The stream's id of the last record applied.
     bookmark: Mutex<Option<String>>,
@@ -121,8 +120,8 @@ impl Fleet {
             store: Arc::new(Store::new(redis, &address, keys.clone(), feed.clone(), Arc::clone(&standing))),
             control: Link::new(&address),
             bookmark: Mutex::default(),
-            // A leader that is there gets a moment to make itself heard.
-            heard: AtomicMoment::new(Moment::now() - KEEPALIVE),
+            source: Source::new(feed.settings().database.clone(), feed.settings().slot.clone()),
+            heard: AtomicMoment::default(),
             report: Mutex::default(),
             keys,
             feed,
@@ -132,41 +131,71 @@ impl Fleet {
         })
     }
 
-    /// Follows, and leads whenever the slot falls free, until `shutdown`.
+    /// Keeps the connections that requests use up, and Redis within its budget. Run it on the runtime that serves them.
+    pub async fn tend_store(&self) {
+        let probe = self.keys.control("probe");
+        tokio::join!(
+            self.store.gate.probe_forever(&probe),
+            upkeep::keep_budget(self),
+            sweep::sweep_forever(self)
+        );
+    }
+
+    /// Takes part in the fleet, or stays out while it must, until `shutdown`.
     pub async fn run(&self, mut asks: mpsc::Receiver<Ask>, shutdown: &CancellationToken) {
-        let roles = async {
-            let (mut dead_end, mut led_since, mut backoff) = (None, None, RETURN);
-            loop {
-                // It follows during the pause, since another instance may do better.
-                let campaign = async {
-                    if let Some(began) = led_since {
-                        backoff.pause_after(began).await;
-                    }
-                    election::campaign(self, dead_end.take()).await
-                };
-                let (session, chain) = tokio::select! {
-                    won = campaign => won,
-                    () = follower::follow(self, &mut asks) => return,
-                    () = shutdown.cancelled() => return,
-                };
-                led_since = Some(Moment::now());
-                tracing::info!("this instance leads the fleet");
-                self.report(|report| report.leading = true);
-                let ended = leader::lead(self, session, chain, &mut asks, shutdown).await;
-                self.report(|report| report.leading = false);
-                *self.bookmark.lock() = None;
-                if matches!(&ended, Deposed::Postgres(problem) if problem.rules_out_resuming()) {
-                    dead_end = Some(Plan::clone(&self.feed.plan()));
-                }
-                match ended {
-                    Deposed::Shutdown => return,
-                    ended => self.feed.failed(&ended),
-                }
+        loop {
+            // These futures are too large to move about on a thread's stack.
+            let obstacle = tokio::select! {
+                obstacle = Box::pin(self.take_part(&mut asks, shutdown)) => obstacle,
+                why = Box::pin(trial::until_refused(self)) => Some(Obstacle::Refused(why)),
+                () = self.announce_needs() => None,
+            };
+            let Some(obstacle) = obstacle else { return };
+            let stay_out = Box::pin(outside::stay_out(self, obstacle, &mut asks));
+            if shutdown.run_until_cancelled(stay_out).await.is_none() {
+                return;
             }
-        };
-        tokio::select! {
-            () = roles => {}
-            () = self.announce_needs() => {}
+        }
+    }
+
+    /// Follows, and leads whenever the slot falls free, until `shutdown` or an obstacle.
+    async fn take_part(
+        &self,
+        asks: &mut mpsc::Receiver<Ask>,
+        shutdown: &CancellationToken,
+    ) -> Option<Obstacle> {
+        // A leader that is there gets a moment to make itself heard.
+        self.heard.set(Moment::now() - KEEPALIVE);
+        let (mut dead_end, mut led_since, mut backoff) = (None, None, RETURN);
+        loop {
+            // It follows during the pause, since another instance may do better.
+            let campaign = async {
+                if let Some(began) = led_since {
+                    backoff.pause_after(began).await;
+                }
+                Box::pin(election::campaign(self, dead_end.take())).await
+            };
+            let mandate = tokio::select! {
+                outcome = campaign => match outcome {
+                    Ok(mandate) => mandate,
+                    Err(obstacle) => return Some(obstacle),
+                },
+                () = Box::pin(follower::follow(self, asks)) => return None,
+                () = shutdown.cancelled() => return None,
+            };
+            led_since = Some(Moment::now());
+            tracing::info!("this instance leads the fleet");
+            self.report(|report| report.leading = true);
+            let ended = Box::pin(leader::lead(self, mandate, asks, shutdown)).await;
+            self.report(|report| report.leading = false);
+            *self.bookmark.lock() = None;
+            if matches!(&ended, Deposed::Postgres(problem) if problem.rules_out_resuming()) {
+                dead_end = Some(Plan::clone(&self.feed.plan()));
+            }
+            match ended {
+                Deposed::Shutdown => return None,
+                ended => self.feed.failed(&ended),
+            }
         }
     }
 
@@ -192,16 +221,17 @@ impl Fleet {
         }
     }
 
-    /// A message that is lost goes unanswered, which its sender is ready for.
-    async fn publish(&self, message: &Message) {
-        let mut publish = redis::cmd("PUBLISH");
-        publish.arg(self.keys.channel("leader")).arg(chain::encode(message));
-        let _ =
-            self.control.run(CONTROL_TIMEOUT, async |mut redis| publish.exec_async(&mut redis).await).await;
+    /// False if Redis failed. A message that is lost goes unanswered, which its sender is ready for.
+    async fn publish(&self, message: &Message) -> bool {
+        let Some(head) = self.standing.lock().head else { return true };
+        let publish = |redis| chain::publish(redis, &self.keys, head.term, message);
+        self.control.run(CONTROL_TIMEOUT, publish).await.is_ok()
     }
 
-    async fn redis_is_writable(&self, link: &Link) -> bool {
-        link.probe(&self.keys.control("probe"), CONTROL_TIMEOUT).await.is_ok()
+    /// The chain, if a leader could add to it through `link`.
+    async fn writable_chain(&self, link: &Link) -> Option<Chain> {
+        link.probe(&self.keys.control("probe"), CONTROL_TIMEOUT).await.ok()?;
+        link.run(CONTROL_TIMEOUT, |redis| chain::read_head(redis, &self.keys)).await.ok()
     }
 
     /// Takes up the chain at `head` after batches were missed.
@@ -219,25 +249,15 @@ impl Fleet {
         access(&mut self.report.lock())
     }
 
-    /// Waits until Redis has all that this instance has applied so far. False if there is no such prospect.
+    /// Waits until all that this instance has applied so far is on its way to every other. False if there is no such prospect.
     pub async fn recorded(&self) -> bool {
+        if self.report(|report| report.obstacle == Some(Obstacle::OtherDatabase)) {
+            return outside::is_only_instance(self).await == Ok(true);
+        }
         let now = Moment::now();
         while self.standing.lock().unrecorded_since <= now {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         self.standing.lock().head.is_some()
-    }
-
-    pub fn status(&self) -> FleetStatus {
-        let report = self.report(|report| report.clone());
-        let (redis_problem, redis_failures) = self.store.gate.health();
-        let oldest_ms = self.standing.lock().unrecorded_since.elapsed().as_millis() as u64;
-        FleetStatus {
-            role: if report.leading { "leader" } else { "follower" },
-            leader_heard: report.leading || self.heard.get().elapsed() < Duration::from_secs(1),
-            redis_problem,
-            redis_failures,
-            retry_queue: QueueStatus { depth: report.queued, oldest_ms, failures: report.append_failures },
-        }
     }
 }

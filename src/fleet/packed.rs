@@ -32,6 +32,18 @@ impl Packed {
         bytes
     }
 
+    /// How many bytes of an encoded entry surely hold its tokens, given the first few.
+    pub fn length_with_tokens(start: &[u8]) -> Option<usize> {
+        let ((_, _, count), rest): ((TokenValue, Option<u64>, u32), _) =
+            postcard::take_from_bytes(start).ok()?;
+        Some(start.len() - rest.len() + count as usize * size_of::<(Tag, Option<TokenValue>)>())
+    }
+
+    /// The tokens, from that many bytes. The checksum is not checked.
+    pub fn tokens_in(start: &[u8]) -> Option<Vec<(Tag, Option<TokenValue>)>> {
+        postcard::from_bytes::<(TokenValue, Option<u64>, _)>(start).ok().map(|(_, _, tokens)| tokens)
+    }
+
     /// `None` if the bytes are damaged in any way.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (checksum, rest) = bytes.split_first_chunk()?;
@@ -88,6 +100,8 @@ mod tests {
                 response: Stored::new(http::StatusCode::OK, &http::HeaderMap::new(), &body),
             };
             let mut bytes = packed.encode();
+            let length = Packed::length_with_tokens(&bytes[..24]).unwrap().min(bytes.len());
+            assert_eq!(Packed::tokens_in(&bytes[..length]).as_ref(), Some(&packed.tokens));
             assert_eq!(Packed::decode(&bytes), Some(packed));
             let at = random.usize(..bytes.len());
             assert_eq!(Packed::decode(&bytes[..at]), None);

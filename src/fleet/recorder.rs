@@ -6,7 +6,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::chain::{self, Head, KEEPALIVE, Record};
+use super::budget::StreamLength;
+use super::chain::{self, Head, KEEPALIVE, Record, Signature};
 use super::leader::Deposed;
 use super::link::Link;
 use super::queue::Queue;
@@ -61,11 +62,13 @@ impl<'a> Recorder<'a> {
     }
 
     /// Appends the queue to the chain, in order, retrying for as long as the queue stays within its bounds.
-    pub async fn record(&self, mut after: Option<Head>) -> Deposed {
+    pub async fn record(&self, mut after: Option<Head>, signature: &Signature) -> Deposed {
         let (fleet, mut retry) = (self.fleet, RETRY);
-        let mut head = Head { term: fastrand::u64(..), count: 0 };
+        let mut head = Head { term: signature.term, count: 0 };
+        let mut stream = StreamLength::default();
         while let Some(record) = self.next_record().await {
-            let append = |redis| chain::append(redis, &fleet.keys, after, head, &record);
+            let length = |size| stream.after(head.count, size, fleet.store.transit_budget());
+            let append = |redis| chain::append(redis, &fleet.keys, after, head, &record, signature, length);
             match self.link.run(CONTROL_TIMEOUT, append).await {
                 Ok(false) => return Deposed::ChainBroken,
                 Ok(true) => {
@@ -92,7 +95,7 @@ impl<'a> Recorder<'a> {
             }
         }
         self.give_up_queue();
-        while !fleet.redis_is_writable(self.link).await {
+        while fleet.writable_chain(self.link).await.is_none() {
             tokio::time::sleep(SLOWEST_RETRY).await;
         }
         Deposed::RedisBack

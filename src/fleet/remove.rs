@@ -1,19 +1,29 @@
 //! Deleting all that a fleet has left in Redis.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use redis::Value;
 use redis::cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo, SingleNodeRoutingInfo};
 
-use super::{Address, Connection, Keys, within};
+use super::link::Link;
+use super::{Address, Connection, Keys, chain, within};
 use crate::config::Redis;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// Returns how many keys there were.
-pub async fn remove_keys(redis: &Redis, name: &str, dry_run: bool) -> Result<usize> {
-    let mut connection = within(PATIENCE, Address::new(redis)?.connect()).await?;
+/// Returns how many keys there were, or `None` if it left them alone because a running fleet has this name.
+pub async fn remove_keys(redis: &Redis, name: &str, dry_run: bool) -> Result<Option<usize>> {
+    let address = Arc::new(Address::new(redis)?);
+    let mut connection = within(PATIENCE, address.connect()).await?;
+    // Where the chain cannot be read, no fleet can be running on it either.
+    let keys = Keys::new(name, address.database());
+    if let Ok(chain) = within(PATIENCE, chain::read_head(connection.clone(), &keys)).await
+        && chain::next_head(&Link::new(&address), &keys, &chain).await?.is_some()
+    {
+        return Ok(None);
+    }
     let mut count = 0;
     for master in masters(&mut connection).await? {
         let mut cursor = 0;
@@ -31,7 +41,7 @@ pub async fn remove_keys(redis: &Redis, name: &str, dry_run: bool) -> Result<usi
             cursor = next;
         }
     }
-    Ok(count)
+    Ok(Some(count))
 }
 
 /// The way to each master of a cluster, or one `None` for a single server.

@@ -4,8 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use redis::{Cmd, Pipeline, RedisResult};
+use tokio::sync::{Semaphore, watch};
 
+use super::budget::{Budget, Space};
 use super::chain::Head;
+use super::index::WRITE_PERMITS;
 use super::keys::Keys;
 use super::link::{Address, Connection, Link};
 use super::lock::Waiters;
@@ -23,7 +26,14 @@ pub struct Store {
     pub(super) feed: Arc<Feed>,
     pub(super) waiters: Arc<Waiters>,
     pub(super) max_body: usize,
-    pub(super) budget: u64,
+    /// `redis.memory`.
+    pub(super) memory: Option<u64>,
+    /// `None` until Redis has been asked what room it has.
+    pub(super) budget: watch::Sender<Option<Budget>>,
+    pub(super) writes: Semaphore,
+    /// Hears of other instances' fills. Redis cuts off a subscriber with 32 MB of replies to read, so no entry is
+    /// read through it.
+    pub(super) subscriber: Link,
     standing: Arc<Mutex<Standing>>,
 }
 
@@ -65,14 +75,38 @@ impl Store {
     ) -> Self {
         let waiters = Arc::new(Waiters::default());
         let to_wake = waiters.clone();
-        let link = Link::new(address).listening(keys.channel("filled"), move |name| to_wake.wake(&name));
-        let (max_body, budget) = (redis.max_body as usize, redis.memory);
-        Self { gate: Gate::new(link, redis.timeout), keys, feed, waiters, max_body, budget, standing }
+        Self {
+            gate: Gate::new(Link::new(address), redis.timeout),
+            subscriber: Link::new(address).listening(keys.channel("filled"), move |name| to_wake.wake(&name)),
+            max_body: redis.max_body as usize,
+            memory: redis.memory,
+            budget: watch::Sender::new(None),
+            writes: Semaphore::new(WRITE_PERMITS as usize),
+            keys,
+            feed,
+            waiters,
+            standing,
+        }
     }
 
-    /// Keeps the connection up. Run it on the runtime that serves requests.
-    pub async fn stay_connected(&self) {
-        self.gate.probe_forever(&self.keys.control("probe")).await;
+    pub(super) fn budget(&self) -> Option<Budget> {
+        *self.budget.borrow()
+    }
+
+    /// See [`Budget::transit`].
+    pub(super) fn transit_budget(&self) -> u64 {
+        self.budget().unwrap_or_else(|| Budget::new(self.memory, Space::Unknown, 0)).transit
+    }
+
+    /// Shares entries, rate limits and traffic figures with the instances that have the same scope.
+    pub(super) fn enter(&self, scope: u64) {
+        self.keys.set_scope(Some(scope));
+        self.gate.admit(true);
+    }
+
+    pub(super) fn leave(&self) {
+        self.gate.admit(false);
+        self.keys.set_scope(None);
     }
 
     /// Reads an entry and its tokens, in one round trip unless it has tags that the request does not give.

@@ -1,7 +1,7 @@
 //! The server's identity, and the settings that decide whether seawall may stream from it.
 
 use sqlx::{AssertSqlSafe, Connection, FromRow, PgConnection};
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::connect::APPLICATION_NAME;
 use super::{Database, Problem, bounded};
@@ -27,6 +27,7 @@ pub struct Server {
     /// Whether `max_slot_wal_keep_size` is set, without which a durable slot could fill the disk.
     pub wal_is_capped: bool,
     history: Option<String>,
+    started: String,
     wal_level: String,
     synchronous_standbys: String,
     max_senders: i64,
@@ -42,6 +43,7 @@ impl Server {
                     quote_ident(current_user) as role,
                     current_setting('max_slot_wal_keep_size') <> '-1' as wal_is_capped,
                     {HISTORY} as history,
+                    extract(epoch from pg_postmaster_start_time())::text as started,
                     current_setting('wal_level') as wal_level,
                     current_setting('synchronous_standby_names') as synchronous_standbys,
                     current_setting('max_wal_senders')::int8 as max_senders,
@@ -65,12 +67,22 @@ impl Server {
         hash_history(self.history.as_deref())
     }
 
+    /// Names this database for as long as its server runs. A copy of a server's files has the same history, and
+    /// nothing in it tells a copy that was started from the original that was restarted.
+    pub fn identity(&self) -> u64 {
+        xxh3_64_with_seed(self.started.as_bytes(), self.history())
+    }
+
+    pub fn is_primary(&self) -> bool {
+        self.history.is_some()
+    }
+
     /// Whether streaming is possible and harmless. Settings can change, so heartbeats ask again.
     pub fn streamable(&self) -> Result<(), Problem> {
         let names_us = |name: &str| name == "*" || name.eq_ignore_ascii_case(APPLICATION_NAME);
         if self.version < 140_000 {
             Err(Problem::TooOld(self.version / 10_000))
-        } else if self.history.is_none() {
+        } else if !self.is_primary() {
             Err(Problem::Standby)
         } else if self.wal_level != "logical" {
             Err(Problem::WalLevel(self.wal_level.clone()))

@@ -1,6 +1,6 @@
 //! Databases that are set up, shared or changed in unusual ways come to no harm, and leave nothing stale.
 
-use seawall::demo::{LocalPostgres, LocalRedis};
+use seawall::demo::LocalRedis;
 use sqlx::{Connection, PgConnection};
 
 use crate::harness::{
@@ -45,21 +45,6 @@ async fn a_row_that_postgres_cannot_send_does_not_stop_a_durable_slot_for_good()
     sea.caught_up().await;
     assert!(sea.log().contains("has no equivalent"));
     sea.live().await;
-}
-
-#[tokio::test]
-async fn a_leader_that_follows_another_database_is_not_believed() {
-    let server = LocalRedis::start(&[]).await.unwrap();
-    let first = Fleet::start(1, &format!("redis.url = '{}'", server.url())).await;
-    let config = format!("redis.url = '{}'\ndefaults.max_staleness = '1s'\n{ITEM_ROUTE}", server.url());
-    let db = Database { server: LocalPostgres::start_unrelated(&[]).await.unwrap() };
-    db.run(ITEMS).await;
-    let second = Stack::starting(db, &[], &config).await;
-    second.degraded("follows another database").await;
-    second.warm(&["/items/1"]).await;
-    second.db.run("update items set name = 'new' where id = 1").await;
-    until("the change shows", async || second.get("/items/1").await.text() == "new").await;
-    first.live().await;
 }
 
 #[tokio::test]

@@ -374,6 +374,11 @@ async fn a_lock_that_is_won_too_late_is_released() {
     // This has Redis load the scripts.
     fleet.nodes[0].get("/items/1").await;
     until("the entry is stored", async || locks(&server).await.is_empty()).await;
+    until("the election's key has expired", async || {
+        !redis::<bool>(&server, "EXISTS seawall:v1:{feed}:turn").await
+    })
+    .await;
+    redis::<()>(&server, "CONFIG RESETSTAT").await;
     redis::<()>(&server, "CLIENT PAUSE 60000 WRITE").await;
     fleet.nodes[0].expect("/items/2", "item 2", "cold").await;
     redis::<()>(&server, "CLIENT UNPAUSE").await;

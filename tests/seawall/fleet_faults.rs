@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use seawall::demo::{LocalRedis, Signal};
 
-use crate::harness::{Fleet, Relay, Seawall, merge, redis, replicate, until};
+use crate::harness::{Fleet, Relay, Seawall, merge, redis, redis_info, replicate, until};
 
 const MAX_STALENESS: Duration = Duration::from_secs(1);
 const ROWS: usize = 10;
@@ -177,6 +177,26 @@ async fn redis_failed_over_by_a_sentinel() {
         .await;
     };
     survives(&fleet, &fleet.nodes, fault).await;
+}
+
+#[tokio::test]
+async fn redis_switched_over_with_the_old_primary_left_as_a_replica() {
+    let (old, new) = (LocalRedis::start(&[]).await.unwrap(), LocalRedis::start(&[]).await.unwrap());
+    let address = Relay::to(old.port()).await;
+    let fleet = start(&format!("redis.url = 'redis://127.0.0.1:{}'", address.port)).await;
+    replicate(&new, &old).await;
+    let fault = async {
+        // FAILOVER loses nothing and closes no connection, so the stream flows on through the old primary.
+        redis::<()>(&old, "FAILOVER").await;
+        address.retarget(new.port());
+        until("the roles are swapped", async || {
+            redis::<String>(&old, "INFO").await.contains("link_status:up")
+        })
+        .await;
+        join_all(fleet.nodes.iter().map(Seawall::caught_up)).await;
+    };
+    survives(&fleet, &fleet.nodes, fault).await;
+    until("all have left the old primary", async || redis_info(&old, "connected_clients").await <= 2).await;
 }
 
 #[tokio::test]

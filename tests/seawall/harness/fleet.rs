@@ -25,6 +25,12 @@ pub async fn redis<T: redis::FromRedisValue>(server: &LocalRedis, words: &str) -
     command.query_async(&mut connection).await.unwrap_or_else(|error| panic!("{words}: {error}"))
 }
 
+/// A number from INFO, such as `used_memory`.
+pub async fn redis_info(server: &LocalRedis, field: &str) -> u64 {
+    let info: String = redis(server, "INFO").await;
+    info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.parse().ok()).unwrap()
+}
+
 /// Makes one server a replica of another, and waits until it has the same data.
 pub async fn replicate(replica: &LocalRedis, master: &LocalRedis) {
     redis::<()>(master, "CONFIG SET repl-diskless-sync-delay 0").await;

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 pub use self::browser::Browser;
 pub use self::client::{Answer, get, send};
 pub use self::database::Database;
-pub use self::fleet::{Fleet, redis, replicate};
+pub use self::fleet::{Fleet, redis, redis_info, replicate};
 pub use self::origin::{Origin, Seen, respond};
 pub use self::process::{Seawall, command, merge};
 pub use self::relay::Relay;

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use seawall::demo::free_port;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -17,13 +19,20 @@ struct State {
     /// How often it has been cut. A connection from before a cut stays dead, as behind a firewall that forgot it.
     cuts: u32,
     hang_ups: u32,
+    delay: Duration,
 }
 
 impl Relay {
     pub async fn to(target: u16) -> Self {
         let relay = Self {
             port: free_port().unwrap(),
-            state: watch::Sender::new(State { target, is_cut: false, cuts: 0, hang_ups: 0 }),
+            state: watch::Sender::new(State {
+                target,
+                is_cut: false,
+                cuts: 0,
+                hang_ups: 0,
+                delay: Duration::ZERO,
+            }),
         };
         let (listener, state) =
             (TcpListener::bind(("127.0.0.1", relay.port)).await.unwrap(), relay.state.subscribe());
@@ -62,6 +71,11 @@ impl Relay {
         self.state.send_modify(|state| state.target = target);
     }
 
+    /// Holds traffic up for this long in each direction.
+    pub fn delay(&self, delay: Duration) {
+        self.state.send_modify(|state| state.delay = delay);
+    }
+
     /// Closes the connections that are open.
     pub fn hang_up(&self) {
         self.state.send_modify(|state| state.hang_ups += 1);
@@ -76,6 +90,10 @@ async fn pump(
 ) {
     let mut buffer = vec![0; 16 * 1024];
     while let Ok(length @ 1..) = from.read(&mut buffer).await {
+        let delay = state.borrow().delay;
+        if !delay.is_zero() {
+            tokio::time::sleep(delay).await;
+        }
         let is_alive = !born.is_cut && state.borrow().cuts == born.cuts;
         if is_alive && to.write_all(&buffer[..length]).await.is_err() {
             return;
