@@ -124,7 +124,12 @@ fn core(config: &Config) -> Result<(Arc<Core>, Option<mpsc::Receiver<Ask>>)> {
         memory: Memory::new(config.cache.memory),
         fleet: fleet.map(Arc::new),
         admission: Arc::new(Admission::new(config.into())),
-        sql: config.postgres.as_ref().map(SqlRoutes::new).transpose()?,
+        sql: config
+            .postgres
+            .as_ref()
+            .zip(feed.clone())
+            .map(|(it, feed)| SqlRoutes::new(it, feed))
+            .transpose()?,
         traffic: Traffic::default(),
         shadow: config.shadow.then(Default::default),
         tokens,

@@ -2,6 +2,7 @@
 
 mod answer;
 mod describe;
+mod failover;
 mod lease;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use tokio::time::Instant;
 pub use describe::Description;
 
 use crate::config::{Postgres, Route, Statement};
+use crate::feed::Feed;
 use crate::postgres::{Database, Problem};
 use lease::Lease;
 
@@ -63,9 +65,9 @@ pub fn longest_answer(route: &Route) -> Duration {
 
 impl SqlRoutes {
     /// Connects only when a statement is first needed.
-    pub fn new(postgres: &Postgres) -> Result<Self, Problem> {
+    pub fn new(postgres: &Postgres, feed: Arc<Feed>) -> Result<Self, Problem> {
         let options = Database::new(postgres.url.expose())?.options().clone().application_name("seawall sql");
-        let pool = PgPoolOptions::new().max_connections(postgres.sql_connections);
+        let pool = failover::follow(PgPoolOptions::new(), feed).max_connections(postgres.sql_connections);
         Ok(Self {
             pool: pool.acquire_timeout(CONNECT_TIMEOUT).connect_lazy_with(options),
             turns: Semaphore::new(postgres.sql_connections as usize).into(),

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use crate::harness::{Database, ITEMS, Seawall, merge, until};
+use crate::harness::{Database, ITEMS, Relay, Seawall, merge, until};
 
 fn config(db: &Database, routes: &str) -> String {
     merge(
@@ -247,4 +247,21 @@ async fn a_value_in_the_path_may_hold_any_character() {
     for target in targets {
         sea.expect(target, r#"{"uses":2}"#, "changed").await;
     }
+}
+
+#[tokio::test]
+async fn statements_leave_an_old_primary_when_the_feed_does() {
+    let old = Database::start(&[], ITEMS).await;
+    let new = Database { server: old.server.standby(&[]).await.unwrap() };
+    let address = Relay::to(old.server.port()).await;
+    let url = format!("postgres.url = 'postgres://postgres@127.0.0.1:{}/postgres'", address.port);
+    let sea = Seawall::start(&config(&old, &format!("{url}\n{ONE}"))).await;
+    sea.live().await;
+    sea.warm(&["/items/1"]).await;
+    new.server.promote().await.unwrap();
+    address.retarget(new.server.port());
+    until("the feed has moved", async || new.number("select count(*) from pg_replication_slots").await == 1)
+        .await;
+    write(&new, &sea, "update items set name = 'new' where id = 1").await;
+    assert_eq!(sea.get("/items/1").await.json()["name"], "new");
 }
