@@ -112,6 +112,13 @@ async fn drive<C: Future>(
     let mut is_finishing = false;
     // `unless_ordered` has registered the task's waker. It needs registering again only once an order has used it.
     poll_fn(|cx| {
+        // An answer that is ready must already say that the connection will close.
+        if activity.order() == Order::Finish
+            && activity.is_owed()
+            && !std::mem::replace(&mut is_finishing, true)
+        {
+            finish(connection.as_mut());
+        }
         // A request that has already arrived is read first, so that finishing answers it.
         if let Poll::Ready(outcome) = connection.as_mut().poll(cx) {
             return Poll::Ready(Some(outcome));

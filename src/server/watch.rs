@@ -49,6 +49,10 @@ impl Activity {
         Order::from_repr(self.order.load(Acquire)).unwrap_or(Order::Abort)
     }
 
+    pub fn is_owed(&self) -> bool {
+        self.owed.load(Acquire) > 0
+    }
+
     pub fn give(&self, order: Order) {
         self.order.fetch_max(order as u8, Release);
         self.waker.wake();
@@ -135,7 +139,7 @@ impl Watch {
         let now = Instant::now();
         self.connections.retain_mut(|watched| {
             let Some(activity) = watched.activity.upgrade() else { return false };
-            let is_owed = activity.owed.load(Acquire) > 0;
+            let is_owed = activity.is_owed();
             if (activity.progressed.swap(false, Relaxed) || is_owed) && !activity.is_surplus {
                 (watched.active, watched.head_began) = (now, None);
             } else if activity.in_head.load(Relaxed) {
@@ -162,6 +166,10 @@ impl Watch {
     }
 
     fn give_all(&self, order: Order) {
-        self.connections.iter().filter_map(|watched| watched.activity.upgrade()).for_each(|a| a.give(order));
+        let mut all: Vec<_> =
+            self.connections.iter().filter_map(|watched| watched.activity.upgrade()).collect();
+        // Those with an answer on its way come first.
+        all.sort_by_cached_key(|activity| !activity.is_owed());
+        all.iter().for_each(|activity| activity.give(order));
     }
 }
