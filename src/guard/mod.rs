@@ -16,7 +16,7 @@ use tokio::sync::Notify;
 
 pub use filter::Filter;
 pub use refusal::Refusal;
-pub use samples::{Kind, Sample, Samples};
+pub use samples::{Kind, Names, Sample, Samples};
 
 use self::scan::{Scan, ScanError};
 use crate::cache::{ShapeId, Tag};

@@ -5,6 +5,7 @@ use std::iter::zip;
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, DATE, ETAG, LAST_MODIFIED};
 use http::{HeaderMap, StatusCode};
+use memchr::memmem;
 
 /// A word of this length with a digit in it is taken for a time or an id.
 const VOLATILE_LENGTH: usize = 8;
@@ -15,6 +16,7 @@ pub struct Refusal {
     pub headers: HeaderMap,
     /// `None` if it could not be read.
     body: Option<Vec<Piece>>,
+    echoes: Vec<String>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -26,21 +28,33 @@ enum Piece {
 
 impl Refusal {
     /// `body` is decoded, and `echoes` are the texts of the request that it may repeat.
-    pub fn new(status: StatusCode, mut headers: HeaderMap, body: Option<Bytes>, echoes: &[String]) -> Self {
+    pub fn new(status: StatusCode, mut headers: HeaderMap, body: Option<Bytes>, echoes: Vec<String>) -> Self {
         for name in [CONTENT_ENCODING, DATE, ETAG, LAST_MODIFIED] {
             headers.remove(name);
         }
-        Self { status, headers, body: body.map(|body| pieces(&body, echoes)) }
+        Self { status, headers, body: body.map(|body| pieces(&body, &echoes)), echoes }
     }
 
     /// Whether the bodies are the same but for their echoes and, unless `exactly`, for times and ids.
     pub fn has_body_like(&self, other: &Self, exactly: bool) -> bool {
-        let Some((own, other)) = self.body.as_ref().zip(other.body.as_ref()) else { return false };
-        let is_alike = |pair| match pair {
-            (Piece::Text(own), Piece::Text(other)) if !exactly => steady_words(&own).eq(steady_words(&other)),
-            (own, other) => own == other,
+        // As in `ORD00000077`, for the key 77.
+        let is_made_from_echo = |one: &[u8], two: &[u8]| {
+            let has = |word: &[u8], echo: &String| {
+                memmem::find(&word.to_ascii_lowercase(), echo.to_ascii_lowercase().as_bytes()).is_some()
+            };
+            zip(&self.echoes, &other.echoes).any(|(a, b)| a != b && has(one, a) && has(two, b))
         };
-        own.len() == other.len() && zip(own.iter().cloned(), other.iter().cloned()).all(is_alike)
+        let is_same_word = |(one, two): (&[u8], &[u8])| {
+            one == two || (steady_part(one) == steady_part(two) && !is_made_from_echo(one, two))
+        };
+        let is_alike = |pair: (&Piece, &Piece)| match pair {
+            (Piece::Text(one), Piece::Text(two)) if !exactly => {
+                words(one).count() == words(two).count() && zip(words(one), words(two)).all(is_same_word)
+            }
+            (one, two) => one == two,
+        };
+        let Some((one, two)) = self.body.as_ref().zip(other.body.as_ref()) else { return false };
+        one.len() == two.len() && zip(one, two).all(is_alike)
     }
 
     /// The body for another request. `None` if it would repeat a text that the origin might have escaped.
@@ -96,14 +110,19 @@ fn pieces(body: &Bytes, echoes: &[String]) -> Vec<Piece> {
     pieces
 }
 
-/// A text's words, each with the byte that ends it. Of a time or an id, only that byte is left.
-fn steady_words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    let is_in_word =
-        |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b':' | b'.' | b'+');
-    text.split_inclusive(move |byte| !is_in_word(byte)).map(move |word| {
-        let (letters, end) = word.split_at(word.len() - usize::from(!word.last().is_some_and(is_in_word)));
-        if letters.len() >= VOLATILE_LENGTH && letters.iter().any(u8::is_ascii_digit) { end } else { word }
-    })
+fn is_in_word(byte: &u8) -> bool {
+    byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_' | b':' | b'.' | b'+')
+}
+
+/// A text's words, each with the byte that ends it.
+fn words(text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    text.split_inclusive(|byte| !is_in_word(byte))
+}
+
+/// Of a time or an id, only the byte that ends it is left.
+fn steady_part(word: &[u8]) -> &[u8] {
+    let (letters, end) = word.split_at(word.len() - usize::from(!word.last().is_some_and(is_in_word)));
+    if letters.len() >= VOLATILE_LENGTH && letters.iter().any(u8::is_ascii_digit) { end } else { word }
 }
 
 #[cfg(test)]
@@ -116,7 +135,7 @@ mod tests {
 
     fn refusal(body: &str, key: &str) -> Refusal {
         let body = Bytes::from(body.replace('$', key));
-        Refusal::new(StatusCode::NOT_FOUND, HeaderMap::new(), Some(body), &echoes(key))
+        Refusal::new(StatusCode::NOT_FOUND, HeaderMap::new(), Some(body), echoes(key))
     }
 
     #[test]
@@ -139,5 +158,7 @@ mod tests {
         .map(|body| refusal(body, "x"));
         assert!(first.has_body_like(&later, false) && !first.has_body_like(&later, true));
         assert!(!first.has_body_like(&other, false));
+        let padded = "Order ORD0000$ not found";
+        assert!(!refusal(padded, "5007").has_body_like(&refusal(padded, "7770"), false));
     }
 }

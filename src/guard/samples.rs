@@ -1,13 +1,15 @@
 //! What the origin really answers for missing keys. A guard refuses only once several samples of that agree.
 //!
 //! Samples are kept for each kind of request: those that differ in nothing but the key. Another `Accept`, `Origin` or
-//! `Host` may well get another answer.
+//! `Host` may well get another answer. Kinds that differ only in the values of parameters and unknown headers are a
+//! family, which stands in for a kind that has no sample yet. Otherwise a cache buster would make each request a new kind.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use http::StatusCode;
 use http::request::Parts;
 use moka::policy::EvictionPolicy;
 use moka::sync::Cache;
@@ -42,6 +44,14 @@ pub struct Sample {
     pub is_private: bool,
 }
 
+/// Hashes of what a request is like.
+#[derive(Clone, Copy)]
+pub struct Names {
+    pub kind: u64,
+    /// `None` if it has no values but its key.
+    pub family: Option<u64>,
+}
+
 #[derive(Default)]
 pub struct Kind {
     /// The last sample, and how many in a row have agreed.
@@ -73,8 +83,14 @@ impl Default for Samples {
 }
 
 impl Samples {
-    pub fn kind(&self, name: u64) -> Arc<Kind> {
+    fn kind(&self, name: u64) -> Arc<Kind> {
         self.kinds.get_with(name, Arc::default)
+    }
+
+    /// The samples by which a request is judged.
+    pub fn judge(&self, names: Names) -> Arc<Kind> {
+        let family = || self.kinds.get(&names.family?).filter(|family| family.earned.load().is_some());
+        self.kinds.get(&names.kind).or_else(family).unwrap_or_else(|| self.kind(names.kind))
     }
 
     /// Whether a request for this missing key is to go to the origin as a sample. `client` is a hash of its address.
@@ -95,13 +111,28 @@ impl Samples {
     /// Adds a sample. With `any_body`, the route has a body of its own, and the origin's need not agree.
     ///
     /// Returns this sample and the one before it if only one of them is a refusal, or they are different ones.
-    pub fn add(&self, name: u64, sample: Sample, any_body: bool) -> Option<[Arc<Sample>; 2]> {
-        let (kind, sample) = (self.kind(name), Arc::new(sample));
-        let before = kind.add(&sample, any_body);
-        // This has it weighed again.
-        self.kinds.insert(name, kind);
+    pub fn add(&self, names: Names, sample: Sample, any_body: bool) -> Option<[Arc<Sample>; 2]> {
+        let sample = Arc::new(sample);
+        let add_to = |name| {
+            let kind = self.kind(name);
+            let before = kind.add(&sample, any_body);
+            // This has it weighed again.
+            self.kinds.insert(name, kind);
+            before
+        };
+        let before = add_to(names.kind);
+        // Only samples of different kinds can show that their values do not matter.
+        if let Some(family) = names.family.filter(|_| before.is_none()) {
+            add_to(family);
+        }
+        // A key that the origin will not even look up says nothing of rows that the table does not show.
+        let is_malformed = |sample: &Sample| {
+            matches!(sample.answer.status, StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY)
+        };
         let disagrees = |before: &Arc<Sample>| {
-            before.answer.status != sample.answer.status && (before.is_refusal || sample.is_refusal)
+            before.answer.status != sample.answer.status
+                && (before.is_refusal || sample.is_refusal)
+                && !(is_malformed(before) || is_malformed(&sample))
         };
         before.filter(disagrees).map(|before| [before, sample])
     }

@@ -54,6 +54,8 @@ pub fn without_hash(tag: &[u8]) -> Option<Cow<'_, [u8]>> {
 /// What comes before the hash, and the closing quote if there is one.
 fn before_hash(tag: &[u8]) -> Option<(&[u8], &[u8])> {
     let (open, quote) = tag.split_at(tag.trim_suffix(b"\"").len());
+    // Apache and Caddy add the coding to the tag of what they compress.
+    let open = open.trim_suffix(b"-gzip").trim_suffix(b"-br").trim_suffix(b"-zstd");
     let (start, hash) = open.split_at(open.len().checked_sub(HASH_DIGITS)?);
     start.strip_suffix(MARK).filter(|_| hash.iter().all(u8::is_ascii_hexdigit)).map(|start| (start, quote))
 }
@@ -119,6 +121,7 @@ mod tests {
         {
             assert!(passed(Method::PATCH, &line).is_empty(), "{line}");
         }
+        assert!(passed(Method::PUT, &format!("if-match: {}-gzip\"", invented.trim_suffix('"'))).is_empty());
         for line in ["if-match: *", "if-match: \"a\" ,\"b\"", &format!("if-none-match: {invented}")] {
             assert_eq!(passed(Method::GET, line), header_map(line));
         }

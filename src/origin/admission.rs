@@ -70,6 +70,7 @@ pub struct Permit {
     lane: Arc<Lane>,
     class: Class,
     target: u64,
+    resource: u64,
     entry: Entry,
     slots: Option<Slots>,
 }
@@ -121,12 +122,18 @@ impl Admission {
     /// Fails with [`Error::Saturated`] or [`Error::CircuitOpen`]. `target` tells the lane's URLs apart.
     pub async fn admit(&self, class: Class, lane: Option<&Arc<Lane>>, target: &str) -> Result<Permit, Error> {
         let lane = lane.unwrap_or(&self.unrouted);
+        // Where the path names the row, its queries are only views of it.
+        let path = target
+            .split_once('?')
+            .filter(|_| lane.name.contains('{'))
+            .map(|(path, _)| xxh3_64(path.as_bytes()));
         let target = xxh3_64(target.as_bytes());
         let mut permit = Permit {
             entry: self.enter(lane, class, target)?,
             lane: lane.clone(),
             class,
             target,
+            resource: path.unwrap_or(target),
             slots: None,
         };
         let (gate, share) = match class {
@@ -256,8 +263,8 @@ impl Permit {
     pub fn failed(&mut self, is_unreachable: bool) {
         // Made-up URLs that the backend chokes on are no outage.
         if is_unreachable || matches!(self.class, Class::Refill | Class::Refresh) {
-            self.lane.outages.0.failed(self.target, is_unreachable, Moment::now());
-            self.lane.outages.1.failed(self.target, is_unreachable, Moment::now());
+            self.lane.outages.0.failed(self.resource, is_unreachable, Moment::now());
+            self.lane.outages.1.failed(self.resource, is_unreachable, Moment::now());
         }
         if self.lane.breaker(self.class).failed(self.target) {
             tracing::warn!(route = self.lane.name, "the origin keeps failing; sending only probes");

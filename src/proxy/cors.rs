@@ -23,7 +23,7 @@ type Hasher = foldhash::fast::RandomState;
 pub struct Allowed {
     /// By a part of a site and a page's origin. `None` where the origin answered and allowed nothing.
     permissions: Cache<u64, Option<Permission>, Hasher>,
-    /// By a path and all that the preflight asked.
+    /// By a route or path, and all that the preflight asked.
     preflights: Cache<u64, (StatusCode, HeaderMap), Hasher>,
     hasher: Hasher,
 }
@@ -127,7 +127,9 @@ impl Proxy {
         let preflight = cors::is_preflight(request).then(|| {
             let asked =
                 [ACCESS_CONTROL_REQUEST_METHOD, ACCESS_CONTROL_REQUEST_HEADERS].map(|name| headers.get(name));
-            hasher.hash_one((host, path, page, asked))
+            // The paths of one route are one resource to CORS, unless the route takes any path.
+            let pattern = self.route(visit).and(route).filter(|pattern| !pattern.contains("{*"));
+            hasher.hash_one((host, pattern.unwrap_or(path), page, asked))
         });
         CrossOrigin {
             page: page.cloned(),

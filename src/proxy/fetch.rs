@@ -119,7 +119,7 @@ impl Proxy {
         let terms = match judgement {
             Judgement::Share(terms) => terms,
             Judgement::SendAgainAs(_) => return Ok(Fetched::Discarded(head.status, Reason::Varies)),
-            Judgement::Withhold(reason) if is_for_nobody && reason != Reason::Stream => {
+            Judgement::Withhold(reason) if is_for_nobody && sharing::is_asked_again(visit, &head, reason) => {
                 return Ok(Fetched::Discarded(head.status, reason));
             }
             Judgement::Withhold(reason) => return unshared(head, body, reason),

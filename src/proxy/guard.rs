@@ -15,7 +15,7 @@ use super::{Proxy, Reason, Reply, Visit};
 use crate::cache::{ShapeId, Tag};
 use crate::clock::{AtomicMoment, Moment};
 use crate::config::Route;
-use crate::guard::{Guard, Refusal, Sample};
+use crate::guard::{Guard, Names, Refusal, Sample};
 use crate::http::buffer::{self, Buffered};
 use crate::http::forward::X_FORWARDED_FOR;
 use crate::http::{Body, encoding, reply, stored};
@@ -47,8 +47,9 @@ pub struct GuardState {
 pub struct Missing {
     guard: Arc<Guard>,
     key: Tag,
-    /// Names the requests that are like this one but for the key.
-    kind: u64,
+    names: Names,
+    /// The request's other values: of its parameters and unknown headers.
+    others: Vec<String>,
 }
 
 pub enum Verdict {
@@ -90,10 +91,10 @@ impl Proxy {
         };
         self.recheck_disagreement(visit, &missing.guard);
         let samples = &self.core.traffic.samples;
-        let kind = samples.kind(missing.kind);
+        let kind = samples.judge(missing.names);
         let client = HASHER.hash_one((visit.client.peer, visit.request.headers.get(&X_FORWARDED_FOR)));
         let is_due = samples.is_due(&kind, missing.key, client, visit.began);
-        let refusal = kind.refusal().filter(|_| !is_due).and_then(|refusal| self.refuse(visit, &refusal));
+        let refusal = kind.refusal().filter(|_| !is_due).and_then(|it| self.refuse(visit, &missing, &it));
         if !(is_due || refusal.is_some())
             || !missing.guard.confirms_missing(feed, missing.key, visit.began).await
         {
@@ -108,28 +109,28 @@ impl Proxy {
         let guard = self.core.guards.get(state.shape).filter(|_| state.misread.get().is_none())?;
         let (found, dependency) = visit.route.zip(route.guard.as_ref())?;
         let missing = guard.missing(&self.router.values(found, dependency, &visit.request)?)?;
-        let mut kind = HASHER.build_hasher();
-        (state.shape, route.guard_response.status, route.guard_response.body.is_some()).hash(&mut kind);
-        self.router.hash_without_values(found, dependency, &visit.request, key, &mut kind);
-        Some(Missing { guard, key: missing, kind: kind.finish() })
+        let mut family = HASHER.build_hasher();
+        (state.shape, route.guard_response.status, route.guard_response.body.is_some()).hash(&mut family);
+        let others = self.router.hash_without_values(found, dependency, &visit.request, key, &mut family);
+        let family = family.finish();
+        let names = Names {
+            kind: HASHER.hash_one((family, &others)),
+            family: (!others.is_empty()).then_some(family),
+        };
+        Some(Missing { guard, key: missing, names, others })
     }
 
     /// Whether the guard would answer, if no sample were due.
     pub(super) fn would_refuse(&self, visit: &Visit, missing: &Missing) -> bool {
-        self.core
-            .traffic
-            .samples
-            .kind(missing.kind)
-            .refusal()
-            .and_then(|it| self.refuse(visit, &it))
-            .is_some()
+        let refusal = self.core.traffic.samples.judge(missing.names).refusal();
+        refusal.and_then(|refusal| self.refuse(visit, missing, &refusal)).is_some()
     }
 
     fn guarded(&self, visit: &Visit) -> Option<(&Route, &GuardState)> {
         self.route(visit).and_then(|(route, state)| Some((route, state.guard.as_ref()?)))
     }
 
-    fn refuse(&self, visit: &Visit, refusal: &Refusal) -> Option<Reply> {
+    fn refuse(&self, visit: &Visit, missing: &Missing, refusal: &Refusal) -> Option<Reply> {
         let (route, _) = self.guarded(visit).filter(|(_, state)| state.disagreement.load().is_none())?;
         let (own, mut headers) = (&route.guard_response, refusal.headers.clone());
         let body = match &own.body {
@@ -137,7 +138,7 @@ impl Proxy {
                 headers.insert(CONTENT_TYPE, own.content_type.clone());
                 body.clone().into()
             }
-            None => refusal.body(|| self.echoes(visit))?,
+            None => refusal.body(|| self.echoes(visit, missing))?,
         };
         let status =
             own.status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or(refusal.status);
@@ -146,13 +147,14 @@ impl Proxy {
     }
 
     /// The texts of a request that the origin's answer may repeat.
-    fn echoes(&self, visit: &Visit) -> Vec<String> {
+    fn echoes(&self, visit: &Visit, missing: &Missing) -> Vec<String> {
         let values = visit
             .route
             .zip(self.route(visit))
             .and_then(|(found, (route, _))| self.router.values(found, route.guard.as_ref()?, &visit.request));
         let path = visit.request.uri.path().to_owned();
-        std::iter::once(path).chain(values.into_iter().flatten().map(String::from)).collect()
+        let values = values.into_iter().flatten().map(String::from);
+        std::iter::once(path).chain(values).chain(missing.others.clone()).collect()
     }
 
     /// Learns from the origin's answer for a missing key, and gives its body back.
@@ -191,7 +193,7 @@ impl Proxy {
         let is_shared = |name, value| name != SET_COOKIE && !self.router.is_token(visit.route, name, value);
         let headers = headers.iter().filter(|(name, value)| is_shared(*name, *value));
         let headers = headers.map(|(name, value)| (name.clone(), stored::detached_value(value))).collect();
-        let answer = Refusal::new(status, headers, decoded, &self.echoes(visit));
+        let answer = Refusal::new(status, headers, decoded, self.echoes(visit, missing));
         let sample = Sample {
             key: missing.key,
             request: self.as_keyed(visit).request,
@@ -202,12 +204,12 @@ impl Proxy {
 
         *state.host.lock() = visit.request.headers.get(HOST).cloned();
         let samples = &self.core.traffic.samples;
-        let disagreement = samples.add(missing.kind, sample, route.guard_response.body.is_some());
+        let disagreement = samples.add(missing.names, sample, route.guard_response.body.is_some());
         if disagreement.is_some() && state.disagreement.load().is_none() {
             state.disagreement.store(disagreement.map(Arc::new));
             tracing::warn!(route = %route.path, "{}", state.note().unwrap_or_default());
         }
-        let kind = samples.kind(missing.kind);
+        let kind = samples.judge(missing.names);
         if kind.bodies_differ() || kind.refusal().is_some() {
             state.bodies_differ.store(kind.bodies_differ(), Relaxed);
         }

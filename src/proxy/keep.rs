@@ -21,7 +21,7 @@ impl Proxy {
         let (memory, unshared) = (&self.core.memory, &self.core.traffic.unshared);
         let mark = unshared.mark(visit, &fill.key);
         if let Some((_, state)) = self.route(visit) {
-            state.sharing.count(matches!(fetched, Fetched::Discarded(..)));
+            state.sharing.count(fetched);
         }
         match fetched {
             Fetched::Discarded(status, reason) => {
@@ -72,7 +72,8 @@ impl Proxy {
     ) -> Entry {
         let (now, route) = (Moment::now(), self.route(visit));
         let mut headers = stored::headers(&head.headers, SystemTime::now());
-        if route.is_some() && head.status.is_success() {
+        // In shadow mode the client gets the origin's own tag.
+        if route.is_some() && head.status.is_success() && self.core.shadow.is_none() {
             etag::add_hash(&mut headers, body);
         }
         let mut life = match (route, terms) {

@@ -64,7 +64,7 @@ impl Proxy {
             Purge::All(true) => (vec![Tag::everything()], "everything".into()),
             Purge::All(false) => return Err("`all` must be true".into()),
             Purge::SurrogateKey(keys) => {
-                if keys.contains('*') {
+                if keys.split_whitespace().any(|key| wildcard_in(key).is_some()) {
                     return Err(
                         "a Surrogate-Key cannot be purged by a wildcard: name each key, or purge a route"
                             .into(),
@@ -119,16 +119,21 @@ impl Proxy {
     fn url_tags(&self, url: &str) -> Result<(Vec<Tag>, String), String> {
         let uri = super::explain::parse_url(url)?;
         let target = self.router.keyed_target(self.router.find(&uri), &uri);
-        if !target.contains('*') && !uri.path().contains('{') {
+        let parameter_in =
+            |path: &str| path.find('{').into_iter().chain(path.find("/:").map(|at| at + 1)).min();
+        if wildcard_in(&target).is_none() && parameter_in(uri.path()).is_none() {
             // People type letters that clients send encoded.
             let encoded = utf8_percent_encode(&target, CONTROLS).to_string();
             return Ok((vec![Tag::url(&target), Tag::url(&encoded)], format!("every variant of {target}")));
         }
         let fixed = |path: &str| {
-            path.split(['*', '{']).next().map_or_default(|start| start.trim_suffix('.').to_owned())
+            let end = wildcard_in(path).into_iter().chain(parameter_in(path)).min();
+            path[..end.unwrap_or(path.len())].to_owned()
         };
+        // A `?` with no query after it stands for a character.
+        let has_query = uri.query().is_some_and(|query| query.starts_with(|c| c != '?' && c != '/'));
         let (start, near) = (fixed(uri.path()), self.router.find_loosely(&uri));
-        let could_match = |path: &&str| match near.filter(|_| start == uri.path()) {
+        let could_match = |path: &&str| match near.filter(|_| start == uri.path() && has_query) {
             Some(near) => *path == self.router.route(near).path.as_str(),
             None => {
                 fixed(path).starts_with(&start) || (path.contains('{') && start.starts_with(&fixed(path)))
@@ -160,4 +165,14 @@ impl Proxy {
         }
         if tags.is_empty() { Err(format!("the feed is following no table called {table}")) } else { Ok(tags) }
     }
+}
+
+/// Where a text begins to read as a glob, a `LIKE` pattern or a regular expression.
+fn wildcard_in(text: &str) -> Option<usize> {
+    (0..text.len()).find(|&at| match &text.as_bytes()[at..] {
+        [b'%', high, low, ..] => !(high.is_ascii_hexdigit() && low.is_ascii_hexdigit()),
+        [b'*' | b'%' | b'\\', ..] | [b'.', b'*' | b'+', ..] | [b'[', _, b'-', ..] | [b'[', b'^', ..] => true,
+        [b'?'] | [b'?', b'?' | b'/', ..] => true,
+        _ => false,
+    })
 }

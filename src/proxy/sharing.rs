@@ -5,17 +5,21 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::time::SystemTime;
 
 use arc_swap::ArcSwap;
+use http::header::SET_COOKIE;
 use http::{HeaderMap, HeaderName, StatusCode};
 
-use super::fetch::Fill;
+use super::fetch::{Fetched, Fill};
 use super::unshared::Event;
 use super::{Proxy, Reason, Reply, Visit};
 use crate::http::Body;
 use crate::http::vary::Vary;
+use crate::origin;
 use crate::route::Standing;
 
 /// How far a route's shared fills that were thrown away may outnumber the rest before they count as the rule.
 const WASTEFUL: u8 = 4;
+/// So many letters and digits in a row, unless all are small letters, may be the token of a link that works once.
+const TOKEN_LENGTH: usize = 12;
 
 /// What a route has learned about its shared fills, so that it seldom asks the origin twice.
 #[derive(Default)]
@@ -37,12 +41,28 @@ pub enum Sender {
 }
 
 impl Sharing {
-    pub fn count(&self, was_wasted: bool) {
-        let step = |waste: u8| {
-            if was_wasted { (waste < 2 * WASTEFUL).then_some(waste + 1) } else { waste.checked_sub(1) }
+    pub fn count(&self, fetched: &Fetched) {
+        let step = |waste: u8| match fetched {
+            Fetched::Discarded(..) => (waste < 2 * WASTEFUL).then_some(waste + 1),
+            // A client has had to make do with nobody's session, and the next should not.
+            Fetched::Unshared(reply) if matches!(reply.reason, Reason::SetCookie | Reason::Token) => {
+                Some(waste.max(WASTEFUL))
+            }
+            _ => waste.checked_sub(1),
         };
         let _ = self.waste.try_update(Relaxed, Relaxed, step);
     }
+}
+
+/// Whether a shared fill whose answer cannot be shared is sent again as the client. It is not if the origin may have
+/// acted on it, as it does on a link that logs in or confirms an address: a second request would find the link used.
+pub fn is_asked_again(visit: &Visit, answer: &http::response::Parts, reason: Reason) -> bool {
+    let is_token =
+        |word: &str| word.len() >= TOKEN_LENGTH && !word.bytes().all(|byte| byte.is_ascii_lowercase());
+    let may_have_acted = reason == Reason::Token
+        || answer.headers.contains_key(SET_COOKIE)
+        || visit.target().split(|c: char| !c.is_ascii_alphanumeric()).any(is_token);
+    reason == Reason::Refused || !(may_have_acted || reason == Reason::Stream)
 }
 
 /// Whether the origin will not answer nobody, though it may answer the client.
@@ -130,8 +150,14 @@ impl Proxy {
             self.terms(visit, SystemTime::now(), response.status(), response.headers()),
             unshared.why(mark),
         ) {
-            (Err(why), None) => why.into(),
-            (Err(_), Some(_)) | (Ok(_), None) => reason,
+            (Err(why), known) => {
+                // While clients' own answers cannot be shared, a shared fill would be wasted.
+                if !origin::says_nothing(response.status()) {
+                    unshared.insert(mark, known.unwrap_or(why.into()));
+                }
+                if known.is_some() { reason } else { why.into() }
+            }
+            (Ok(_), None) => reason,
             // Either the page has changed, as when it is published, or the origin treats this client better than nobody.
             // One more shared fill tells which, unless one has only just been turned away.
             (Ok(_), Some(why)) => {

@@ -22,8 +22,9 @@ const RECENT_VALUES: usize = 64;
 /// The fetches that a header must have caused before it is named.
 const LEAST_FETCHES: u64 = 20;
 /// A header with one of these in its name probably chooses the answer, even where two answers happen to be the same.
-const CHOOSING_WORDS: &str = "tenant org account customer user workspace team project site shop store company \
-                              locale lang currency country region range prefer accept";
+const CHOOSING_WORDS: &str = "tenant org organization organisation account customer merchant user username workspace \
+                              team project site shop store company locale lang language currency country region range \
+                              prefer accept";
 
 /// What all routes share.
 pub struct LastFetches {
@@ -76,7 +77,7 @@ impl Evidence {
         let ignored: Vec<_> = policy.ignore_headers.iter().map(String::as_str).chain([name]).collect();
         let place = if route.is_some() { "on the route or in [defaults]" } else { "in [defaults]" };
         let answers = if self.has_same_bodies() {
-            "The answers were the same whatever it said. Set"
+            "The answers were the same whatever it said. Unless it could ever change one, as a tenant's id can, set"
         } else {
             "It is new on every request. The answers differed too, so only if it has no say in them, set"
         };
@@ -138,7 +139,8 @@ impl Proxy {
         };
         let policy = route.map_or(&self.config.defaults, |route| &route.policy);
         for header @ (name, _) in unknown.iter().filter(|header| !before.headers.contains(&hashed(header))) {
-            if name.len() > MAX_NAME_LENGTH || CHOOSING_WORDS.split(' ').any(|word| name.contains(word)) {
+            let chooses = |word: &str| CHOOSING_WORDS.split(' ').any(|known| known == word.trim_suffix("id"));
+            if name.len() > MAX_NAME_LENGTH || name.split(['-', '_']).any(chooses) {
                 continue;
             }
             let advice = splits.count(name, hashed(header).1, before.body != body, |evidence| {

@@ -12,7 +12,8 @@ static POSSIBLE: LazyLock<Names> = LazyLock::new(|| Names::new(known::POSSIBLE_C
 static TOKENS: LazyLock<Names> = LazyLock::new(|| Names::new(known::TOKEN_HEADERS));
 
 /// These outweigh a word for paging, as in `X-Auth-Token-Next`.
-const NEVER_PAGING: [&str; 6] = ["auth", "access", "refresh", "session", "csrf", "xsrf"];
+const NEVER_PAGING: [&str; 10] =
+    ["auth", "access", "refresh", "session", "csrf", "xsrf", "jwt", "secret", "password", "apikey"];
 
 /// The last 16 letters of a name, in lower case. `api_key`, `apiKey`, `API-KEY` and `api_key[0]` all have the same.
 ///
@@ -76,13 +77,14 @@ impl CredentialRules {
         let letters = Letters::default().then(percent_decode_str(name));
         let found = if CERTAIN.has(letters) {
             Credential::Certain
-        } else if POSSIBLE.has(letters) || is_jwt(value.as_bytes()) {
+        } else if POSSIBLE.has(letters) || is_jwt(value.as_bytes()) || has_credential_as_stem(name) {
             Credential::Possible
         } else {
             return None;
         };
-        (!value.is_empty() && !self.is_exception(&percent_decode_str(name).decode_utf8_lossy()))
-            .then_some(found)
+        // As in `requires_auth=true`.
+        let is_flag = matches!(value, "" | "true" | "false" | "True" | "False");
+        (!is_flag && !self.is_exception(&percent_decode_str(name).decode_utf8_lossy())).then_some(found)
     }
 
     /// Whether a response header hands out a session or token.
@@ -96,18 +98,36 @@ impl CredentialRules {
         let only_describes =
             || known::names(known::DESCRIPTIVE_ENDINGS).any(|ending| ending.as_bytes() == last);
         let looks_like_one = (is_named && !only_describes()) || is_jwt(value.trim_prefix(b"Bearer "));
-        looks_like_one && !value.is_empty() && !self.is_exception(name)
+        looks_like_one && !matches!(value, b"" | b"true" | b"false") && !self.is_exception(name)
     }
 
     #[cold]
     fn is_exception(&self, name: &str) -> bool {
         let letters = name.replace(|c: char| !c.is_ascii_alphabetic(), "").to_ascii_lowercase();
-        // A signed cursor may look like a JWT, and have no `token` in its name.
-        let (before, after) = letters.split_once("token").unwrap_or((&letters, ""));
-        let is_for_paging = known::names(known::PAGING_WORDS)
-            .any(|word| before.ends_with(word) || after == word)
-            && !NEVER_PAGING.iter().any(|word| letters.contains(word));
-        is_for_paging || self.exceptions.iter().any(|glob| glob.matches(name))
+        let is_paging = |word: &str| known::names(known::PAGING_WORDS).any(|known| known == word);
+        // A signed cursor may look like a JWT, and have no `token` in its name. Words may be run together.
+        let is_about_paging = |word: &str| {
+            let word = word.trim_suffix("token");
+            is_paging(word) || (1..word.len()).any(|at| is_paging(&word[..at]) && is_paging(&word[at..]))
+        };
+        let spaced = name.chars().flat_map(|c| [c.is_ascii_uppercase().then_some(' '), Some(c)]).flatten();
+        let spaced = spaced.collect::<String>();
+        let has_paging_word = [name, &spaced].iter().any(|name| {
+            name.to_ascii_lowercase().split(|c: char| !c.is_ascii_alphabetic()).any(is_about_paging)
+        });
+        has_paging_word && !NEVER_PAGING.iter().any(|word| letters.contains(word))
+            || self.exceptions.iter().any(|glob| glob.matches(name))
+    }
+}
+
+/// As in `access_token_v2` and `accessToken[value]`.
+#[inline]
+fn has_credential_as_stem(name: &str) -> bool {
+    matches!(name.as_bytes(), [.., b'0'..=b'9' | b']'] | [.., b'%', b'5', b'D' | b'd']) && {
+        let name = percent_decode_str(name).decode_utf8_lossy();
+        let unversioned = || name.trim_end_matches(|c: char| c.is_ascii_digit()).strip_suffix(['v', 'V']);
+        let stem = name.split_once('[').map(|(stem, _)| stem).or_else(unversioned);
+        stem.is_some_and(|stem| CERTAIN.has(Letters::default().then(stem.bytes())))
     }
 }
 
@@ -130,9 +150,12 @@ mod tests {
             names.split(' ').for_each(|name| assert_eq!(rules.in_query(name, value), expected, "{name}"));
         };
         let certain = "access_token token apiKey API-KEY api_key[] private_token token_auth auth jwt client_secret \
-                       X-Amz-Signature sig PHPSESSID password page_access_token nextcloud_token next-auth.session-token";
+                       X-Amz-Signature sig PHPSESSID password page_access_token api_sig next-auth.session-token";
         all(certain, "k", Some(Credential::Certain));
-        all("key sid session session_id", "k", Some(Credential::Possible));
+        let possible = "key sid session session_id nextcloud_token baseToken time_signature access_token_v2 auth_code \
+                        accessToken[value] token%5Bid%5D ticket passcode asyncToken";
+        all(possible, "k", Some(Credential::Possible));
+        all("requires_auth is_secret", "true", None);
         all("t", JWT, Some(Credential::Possible));
         let ordinary = "pageToken next_token $skiptoken continuation-token syncToken author keyword sort_key monkey \
                         design token_id tokens session_type coin_token";
@@ -150,12 +173,15 @@ mod tests {
             }
         };
         let tokens = "x-auth-token authorization access-token x-csrftoken x-xsrf-token x-session-id mcp-session-id \
-                      woocommerce-session x-api-key x-wp-nonce x-subject-token x-auth x-token-value x_refresh_token";
+                      woocommerce-session x-api-key x-wp-nonce x-subject-token x-auth x-token-value x_refresh_token \
+                      x-sessionkey x-tokenid x-credentials x-bearer x-oauth x-login-ticket x-private-key set-cookie2 \
+                      x-jwt-next x-async-token x-restart-token";
         all(tokens, "t", true);
         all("x-guest", &format!("Bearer {JWT}"), true);
         let others = "x-next-page-token x-continuation-token next-token x-ms-continuation x-token-next token-type \
                       access-control-allow-credentials www-authenticate x-clerk-auth-status x-session-timeout x-author \
-                      x-ratelimit-remaining-tokens x-oauth-scopes surrogate-key signature x-jenkins-session";
+                      x-ratelimit-remaining-tokens x-oauth-scopes surrogate-key signature x-jenkins-session \
+                      x-next-batch-token x-token-next-page x-nextpagetoken";
         all(others, "t", false);
     }
 }

@@ -93,10 +93,17 @@ impl Router {
 
     /// Whether a header hands out a session or token, so that no other client may be sent it.
     pub fn is_token(&self, found: Option<Match>, name: &HeaderName, value: &HeaderValue) -> bool {
-        // Nearly every response has these, and they need no closer look.
+        // Cookies have a rule of their own. Nearly every response has the others, and they need no closer look.
         let is_common = matches!(
             name.as_str(),
-            "date" | "server" | "content-type" | "content-length" | "cache-control" | "etag" | "vary"
+            "set-cookie"
+                | "date"
+                | "server"
+                | "content-type"
+                | "content-length"
+                | "cache-control"
+                | "etag"
+                | "vary"
         );
         !is_common
             && self.rules(found).query.credentials.in_response(name.as_str(), value.as_bytes())

@@ -19,7 +19,7 @@ pub const HARMLESS_HEADERS: List = &[
         "Request ids and timing",
         "request-id *-request-id *-requestid *-req-id *-request-log-id correlation-id *-correlation-id *-correlationid \
          *-request-start x-queue-start cf-ray x-amz-cf-id x-azure-ref x-arr-log-id x-vercel-id rndr-id akamai-grn \
-         x-varnish x-timer connect-time total-route-time postman-token amz-sdk-invocation-id",
+         x-varnish x-timer connect-time total-route-time postman-token amz-sdk-invocation-id x-vercel-proxy-signature*",
     ),
     (
         "Tracing",
@@ -71,7 +71,12 @@ pub const STEERING_HEADERS: List = &[
          x-rewrite-url x-envoy-original-path x-http-method-override x-http-method x-method-override",
     ),
     ("The calling service", "x-forwarded-client-cert x-envoy-internal"),
-    ("A resource that is called a request", "*pull-request-id *merge-request-id *change-request-id"),
+    (
+        "A resource that is called a request",
+        "*pull-request-id *merge-request-id *change-request-id *friend-request-id *payment-request-id *service-request-id \
+         *support-request-id *access-request-id *leave-request-id *purchase-request-id *approval-request-id \
+         *review-request-id *feature-request-id *refund-request-id *quote-request-id *booking-request-id",
+    ),
 ];
 
 pub const CREDENTIAL_HEADERS: List = &[
@@ -100,20 +105,25 @@ pub const CREDENTIAL_WORDS: List = &[(
 /// These and the lists below are compared with the letters of a name, in lower case.
 pub const CREDENTIAL_PARAMETERS: List = &[(
     "Credentials",
-    "*token *jwt *bearer *auth *authorization *credential *credentials *secret *password *passwd pwd *apikey \
-     *accesskey *authkey *secretkey *privatekey *sessionkey *appkey *userkey *clientkey *consumerkey *licensekey \
-     *subscriptionkey *signature sig *hmac *sessid jsessionid",
+    "token *accesstoken *authtoken *apitoken *privatetoken *idtoken *refreshtoken *sessiontoken *securitytoken \
+     *usertoken *jwt *bearer auth tokenauth *authorization *credential *credentials secret *clientsecret *apisecret \
+     *appsecret password *passwd pwd *apikey *accesskey *authkey *secretkey *privatekey *sessionkey *appkey *userkey \
+     *clientkey *consumerkey *licensekey *subscriptionkey signature *amzsignature *googsignature *authsignature sig \
+     *apisig *hmac *sessid jsessionid",
 )];
 
 /// As often an ordinary filter as a credential, so a `public` route keeps them in the key and the fill.
-pub const POSSIBLE_CREDENTIAL_PARAMETERS: List =
-    &[("Credentials that a `public` route does not remove", "key sid *session *sessionid")];
+pub const POSSIBLE_CREDENTIAL_PARAMETERS: List = &[(
+    "Credentials that a `public` route does not remove",
+    "*token *auth *secret *password *signature key sid *session *sessionid ticket *authcode *accesscode *passcode",
+)];
 
 /// A response header hands out a session or token if its name, up to the end of one of its words, is one of these.
 pub const TOKEN_HEADERS: List = &[(
     "Words that hand out a session or token",
-    "*token *jwt *session *sessionid *sessid sid *csrf *xsrf *nonce *secret *password *credential *apikey *accesskey \
-     *authkey auth authorization authentication",
+    "*token *jwt *session *sessionid *sessid sid *csrf *xsrf *nonce *secret *password *credential xcredentials *apikey \
+     *accesskey *authkey *sessionkey *privatekey *secretkey *tokenid *bearer *loginticket *authticket *setcookie auth \
+     authorization authentication oauth",
 )];
 
 pub const DESCRIPTIVE_ENDINGS: List = &[(
@@ -122,7 +132,7 @@ pub const DESCRIPTIVE_ENDINGS: List = &[(
      lifetime limit count",
 )];
 
-/// Next to `token`, one of these names a place in a list.
+/// In a name with `token`, one of these names a place in a list.
 pub const PAGING_WORDS: List = &[(
     "Words for paging",
     "page paging pagination next prev previous continue continuation cursor skip sync delta resume resumption scroll \

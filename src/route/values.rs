@@ -42,8 +42,8 @@ impl Router {
         dependency.sources.iter().map(|source| self.certain_value(found, source, request)).collect()
     }
 
-    /// Feeds `state` all of a request's key but the values that `dependency` reads. Requests that are alike in this
-    /// differ only in the row that they ask for.
+    /// Feeds `state` a request's key without the values that the client is free to choose: those of path and query
+    /// parameters and of unknown headers. Returns the ones that `dependency` does not read.
     pub fn hash_without_values(
         &self,
         found: Match,
@@ -51,18 +51,19 @@ impl Router {
         request: &Parts,
         key: &[u8],
         state: &mut impl Hasher,
-    ) {
-        let (mut fields, sources) = (KeyFields::of(key), &dependency.sources);
+    ) -> Vec<String> {
+        let (mut fields, sources, mut others) = (KeyFields::of(key), &dependency.sources, vec![]);
         let query = str::from_utf8(std::mem::take(&mut fields.target)).ok().and_then(|it| it.split_once('?'));
         for pair in query.into_iter().flat_map(|(_, query)| query.split('&')) {
-            let name = query::split_pair(pair).0;
+            let (name, value) = pair.split_once('=').unwrap_or(("", pair));
+            name.hash(state);
             if !sources.iter().any(|source| matches!(source, Source::Query(read) if read == name)) {
-                pair.hash(state);
+                others.push(value.into());
             }
         }
         for name in self.route(found).path.parameters() {
             if !sources.iter().any(|source| matches!(source, Source::Path(read) if read == name)) {
-                self.raw_path_value(found, name, request).hash(state);
+                others.extend(self.raw_path_value(found, name, request).map(String::from));
             }
         }
         for source in sources {
@@ -76,7 +77,13 @@ impl Router {
             };
             fields.headers.retain(|(name, _)| *name != header.as_bytes());
         }
+        for (name, value) in &mut fields.headers {
+            if str::from_utf8(name).is_ok_and(|name| self.is_unknown(Some(found), name)) {
+                others.push(String::from_utf8_lossy(std::mem::take(value)).into());
+            }
+        }
         fields.hash(state);
+        others
     }
 
     /// The value that a SQL route binds. Here seawall is the origin, so its own reading is the right one.

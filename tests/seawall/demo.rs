@@ -99,7 +99,7 @@ async fn the_tour_does_what_it_says() {
     until("it is a hit", async || run("curl -i").contains("detail=memory")).await;
     assert!(run("psql").contains("UPDATE 1"));
     until("the price is new", async || run("curl -i").contains(r#""price_cents":1,"#)).await;
-    assert_eq!(run("curl -I").matches("404 Not Found").count(), 3);
+    assert_eq!(run("curl -I").matches("404 Not Found").count(), 10);
 }
 
 #[tokio::test]

@@ -149,3 +149,24 @@ async fn a_404_that_may_not_be_shared_is_learned_without_its_session() {
     assert_eq!(answer.text(), "missing for 192.88.99.1");
     assert_eq!(headers.map(|(name, _)| answer.header(name)), ["private, no-store", "", ""]);
 }
+
+#[tokio::test]
+async fn a_value_that_is_new_on_each_request_does_not_keep_the_guard_open() {
+    let sea = start("", |seen, _| respond(404, &[], format!("missing {}", seen.header("x-unique")))).await;
+    refuses(&sea, |id| format!("{}?_={}", item(id), id + 1)).await;
+    until("the guard refuses", async || {
+        let unique = fastrand::u64(..).to_string();
+        let answer = sea.get_with(&missing(), &[("x-unique", &unique)]).await;
+        assert_eq!(answer.text(), format!("missing {unique}"));
+        answer.reason() == "guard"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_key_that_the_origin_takes_for_malformed_does_not_keep_the_guard_open() {
+    let sea = start("", |_, id| respond(if id == "0" { 400 } else { 404 }, &[], "")).await;
+    refuses(&sea, item).await;
+    until("it is sampled", async || sea.get("/items/0").await.status == 400).await;
+    refuses(&sea, item).await;
+}

@@ -225,7 +225,8 @@ async fn with_the_origin_and_postgres_stopped_every_unchanged_key_is_answered() 
 async fn after_a_gap_in_the_feed_a_copy_is_a_backup_only_while_the_origin_fails_as_a_whole() {
     let stack = Stack::items("").await;
     let targets: Vec<_> = (1..=13).map(|id| format!("/items/{id}")).collect();
-    join_all(targets.iter().map(|target| stack.get(target))).await;
+    let views: Vec<_> = (0..10).map(|n| format!("/items/1?view{n}")).collect();
+    join_all(targets.iter().chain(&views).map(|target| stack.get(target))).await;
     stack.db.signal_walsender(Signal::SIGSTOP).await;
     stack.db.run("delete from items where id = 1").await;
     stack.db.signal_walsender(Signal::SIGTERM).await;
@@ -237,8 +238,8 @@ async fn after_a_gap_in_the_feed_a_copy_is_a_backup_only_while_the_origin_fails_
 
     for (status, other) in [500, 502, 503, 504].into_iter().zip(&targets[9..]) {
         stack.origin.fail_with(Some(status));
-        for _ in 0..10 {
-            assert_eq!(stack.get("/items/1").await.status, status);
+        for view in &views {
+            assert_eq!(stack.get(view).await.status, status);
         }
         stack.origin.fail_with(None);
         assert_eq!(stack.get(other).await.reason(), "unconfirmed");

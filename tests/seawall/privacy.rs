@@ -99,8 +99,7 @@ async fn a_response_that_hands_out_a_session_is_shared_with_nobody() {
                 .iter()
                 .all(|answer| answer.reason() == reason && answer.header(headers[0].0) == headers[0].1)
         );
-        // One for each client, and the shared fill that was thrown away.
-        assert_eq!(origin.total(), 11);
+        assert_eq!(origin.total(), 10);
     }
 }
 

@@ -48,6 +48,8 @@ async fn a_purge_of_what_does_not_exist_says_so() {
         (["--url", "items 1"], "neither a path"),
         (["--route", "/items/*"], "There are: /items/{id}"),
         (["--surrogate-key", "item-*"], "wildcard"),
+        (["--surrogate-key", "item-?"], "wildcard"),
+        (["--surrogate-key", "a item-%"], "wildcard"),
         (["--surrogate-key", " "], "is empty"),
     ] {
         let error = sea.cli(&[&["purge"], args.as_slice()].concat()).await.unwrap_err();
@@ -104,6 +106,11 @@ async fn a_purge_with_a_wildcard_drops_all_that_it_could_match_and_says_so() {
         (["--url", "/items/*"], "route /items/{id}, responses on no", [true, true, false, true]),
         (["--url", "/items/1.*"], "route /items/{id}, responses", [true, true, false, true]),
         (["--url", "/items/12?page=*"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/items/1?"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/items/%"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/items/.+"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/items/[0-9]+"], "route /items/{id}, responses", [true, true, false, true]),
+        (["--url", "/items/:id"], "route /items/{id}, responses", [true, true, false, true]),
         (["--url", "/parents/{id}"], "match: route /parents/{id}, responses", [false, false, true, false]),
         (["--url", "/*"], "route /items/{id}, route /parents/{id}", [true; 4]),
         (["--url", "/items/café"], "every variant", [false, false, false, true]),

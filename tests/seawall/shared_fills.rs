@@ -185,3 +185,31 @@ async fn an_audit_notices_a_page_that_depends_on_who_asks_and_ends_its_sharing()
     assert!(route["advice"][0].as_str().unwrap().contains("The whole route is no longer shared"), "{route}");
     assert_eq!(route["audit"]["mismatches"], 0);
 }
+
+#[tokio::test]
+async fn a_link_that_works_once_is_asked_for_once() {
+    for (headers, link) in
+        [(&[("set-cookie", "s=1")][..], "/route/"), (&[], "/route/confirm?code=8f3a91c07be4")]
+    {
+        let used = parking_lot::Mutex::new(std::collections::HashSet::new());
+        let (sea, origin) = start("", move |seen| match used.lock().insert(seen.target.clone()) {
+            true => respond(302, headers, ""),
+            false => respond(410, &[], ""),
+        })
+        .await;
+        for n in 0..8 {
+            assert_eq!(sea.get(&format!("{link}{n}")).await.status, 302);
+        }
+        assert_eq!(origin.total(), 8);
+    }
+}
+
+#[tokio::test]
+async fn where_every_page_sets_a_cookie_each_request_is_sent_once_and_all_but_the_first_as_the_client() {
+    let (sea, origin) = start("", |seen| respond(200, &[("set-cookie", "s=1")], address(seen))).await;
+    sea.get("/route/first").await;
+    for n in 0..20 {
+        assert_eq!(from(&sea, OFFICE, &format!("/route/{}", n / 2)).await.text(), OFFICE);
+    }
+    assert_eq!(origin.total(), 21);
+}

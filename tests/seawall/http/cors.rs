@@ -79,7 +79,8 @@ async fn preflights_have_an_allowance_of_their_own_and_past_it_get_the_origins_l
     for _ in 0..30 {
         assert_eq!(permission(&preflight("/route/1").await), (200, APP, "true"));
     }
-    assert_eq!((origin.total(), preflight("/route/2").await.status), (20, 429));
+    assert_eq!([preflight("/route/2").await.status, preflight("/other").await.status], [200, 429]);
+    assert_eq!(origin.total(), 20);
     for status in [200, 200, 429] {
         assert_eq!(
             permission(&sea.send("PUT", "/route/1", &[("origin", APP)], "").await),
