@@ -127,7 +127,7 @@ section! {
         url: Secret = POSTGRES_URL;
         /// The standbys that the origin reads from. A change is applied once they have all replayed it.
         replicas: Vec<Secret> = List(POSTGRES_URL), default [];
-        /// The most connections that each instance opens for SQL routes.
+        /// The most connections on which each instance runs SQL routes. One more watches slow statements.
         sql_connections: u32 = count::<u32>("1", "1000"), default 10;
         /// The most WAL that seawall's slot may hold back. Past it the slot is made anew, and the cache starts afresh.
         max_retained_wal: u64 = size("1MiB", "16TiB"), default "4GiB";

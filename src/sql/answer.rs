@@ -9,7 +9,8 @@ use http::{HeaderValue, Response, StatusCode};
 use sqlx::{AssertSqlSafe, Connection, PgConnection, Row};
 use tokio::time::timeout;
 
-use super::{CONNECTION_WAIT, FROZEN, SqlRoutes, as_json_rows, begin};
+use super::give_way::{Tries, gave_way};
+use super::{CONNECTION_WAIT, Description, FROZEN, SqlRoutes, as_json_rows};
 use crate::config::{Returns, Route, Source, Statement};
 use crate::http::{Body, problem};
 use crate::postgres::Problem;
@@ -110,13 +111,29 @@ impl SqlRoutes {
         statement: &Statement,
         values: &[Option<Cow<'_, str>>],
     ) -> Result<Option<Vec<u8>>, Failure> {
-        let known = self.types.get(&route.fingerprint).map(|types| types.clone());
-        let types = match known {
-            Some(types) => types,
-            None => self.describe(sql, route, statement).await.map_err(Failure::Postgres)?.types.into(),
+        let tries = &mut Tries::within(route.statement_timeout);
+        let mut known = self.descriptions.get(&route.fingerprint).map(|known| known.clone());
+        let mut may_be_outdated = known.is_some();
+        let (description, problem) = loop {
+            let description = match known.take() {
+                Some(description) => description,
+                None => self.describe(sql, route, statement, tries).await.map_err(Failure::Postgres)?,
+            };
+            let problem = match rows(sql, route, statement, &description, values, tries).await {
+                Err(Failure::Postgres(problem)) => problem,
+                outcome => return outcome,
+            };
+            // A migration may have changed a column's type, or renamed a table behind a view.
+            let is_misfit = problem.code().is_some_and(|code| code.starts_with("42") || code == "3F000");
+            if is_misfit {
+                self.descriptions.remove(&route.fingerprint);
+            }
+            if tries.again_after(&problem).await {
+                (known, may_be_outdated) = (Some(description), true);
+            } else if !(is_misfit && std::mem::take(&mut may_be_outdated)) {
+                break (description, problem);
+            }
         };
-        let outcome = rows(sql, route, with_types(statement, &types), values).await;
-        let Err(Failure::Postgres(problem)) = &outcome else { return outcome };
         match problem.code().unwrap_or_default() {
             "2201W" | "2201X" => return Err(Failure::BadRequest("A limit or offset is negative.".into())),
             "2201B" | "22025" if !values.is_empty() => {
@@ -124,7 +141,9 @@ impl SqlRoutes {
             }
             // Postgres does not say which value it could not read, so each is tried alone.
             code if is_bad_value(code) => {
-                for ((source, value), type_name) in statement.parameters.iter().zip(values).zip(&*types) {
+                for ((source, value), type_name) in
+                    statement.parameters.iter().zip(values).zip(&description.types)
+                {
                     let cast = sqlx::query(AssertSqlSafe(format!("select $1::text::{type_name} is null")));
                     let refusal =
                         cast.bind(value.as_deref()).execute(&mut *sql).await.err().map(Problem::from);
@@ -133,22 +152,23 @@ impl SqlRoutes {
                     }
                 }
             }
-            // A column's type may have changed.
-            code if code.starts_with("42") => drop(self.types.remove(&route.fingerprint)),
             _ => {}
         }
-        outcome
+        Err(Failure::Postgres(problem))
     }
 }
 
 async fn rows(
     sql: &mut PgConnection,
     route: &Route,
-    text: String,
+    statement: &Statement,
+    description: &Description,
     values: &[Option<Cow<'_, str>>],
+    tries: &Tries,
 ) -> Result<Option<Vec<u8>>, Failure> {
     // Dropping the transaction rolls it back, after the answer has gone.
-    let mut sql = sql.begin_with(begin(route.statement_timeout)).await?;
+    let mut sql = sql.begin_with(tries.begin(&description.lockable)).await?;
+    let text = with_types(statement, &description.types);
     let text = if route.returns == Returns::One { text + " limit 2" } else { text };
     let query =
         values.iter().fold(sqlx::query(AssertSqlSafe(text)), |query, value| query.bind(value.as_deref()));
@@ -188,7 +208,7 @@ fn bad_request(source: &Source, why: &dyn std::fmt::Display) -> Failure {
 
 fn status_of(problem: &Problem) -> StatusCode {
     match problem.code() {
-        Some("57014") => StatusCode::GATEWAY_TIMEOUT,
+        _ if gave_way(problem) => StatusCode::GATEWAY_TIMEOUT,
         None if *problem == Problem::Timeout => StatusCode::GATEWAY_TIMEOUT,
         // Out of connections or memory, or shutting down.
         Some(code) if !code.starts_with("53") && !code.starts_with("57") => StatusCode::INTERNAL_SERVER_ERROR,

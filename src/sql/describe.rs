@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, Connection, FromRow, PgConnection};
 
-use super::{as_json_rows, begin};
+use super::as_json_rows;
+use super::give_way::{self, Tries};
 use crate::config::{Dependency, Route, Shape, Statement, TableName};
 use crate::postgres::{Problem, bounded};
 
@@ -19,6 +20,8 @@ pub struct Description {
     pub undeclared: Vec<TableName>,
     /// The user's functions that it, its views or its tables' policies call. Postgres cannot say what they read.
     pub functions: Vec<String>,
+    /// The tables and views that it reads and the role may name in `LOCK TABLE`, quoted for SQL.
+    pub lockable: Vec<String>,
 }
 
 #[derive(FromRow)]
@@ -71,8 +74,56 @@ const FUNCTIONS: &str = "
       and p.provolatile <> 'i' and l.lanname not in ('c', 'internal')
     order by 1";
 
+/// Locking a view locks all partitions of the tables behind it, so views are left out if there are any.
+const LOCKABLE: &str = "
+    with locked as (
+        select oid, relkind, relnamespace, relhassubclass from pg_class
+        where oid > 16383 and oid in (select relation from pg_locks where pid = pg_backend_pid())
+    )
+    select oid::regclass::text, relkind = 'v' from locked
+    where (relkind in ('r', 'p') or relkind = 'v' and not exists (select from locked where relhassubclass))
+      and has_table_privilege(oid, 'select') and has_schema_privilege(relnamespace, 'usage')";
+
+async fn lockable(sql: &mut PgConnection) -> Result<Vec<String>, sqlx::Error> {
+    let relations: Vec<(String, bool)> = sqlx::query_as(LOCKABLE).fetch_all(&mut *sql).await?;
+    let all: Vec<_> = relations.iter().map(|(name, _)| name.clone()).collect();
+    if relations.iter().any(|(_, is_view)| *is_view) {
+        // A view's owner may have the right to only some columns of a table, which is too little to lock it.
+        let mut trial = sql.begin().await?;
+        let locked = sqlx::raw_sql(AssertSqlSafe(give_way::lock(&all))).execute(&mut *trial).await;
+        trial.rollback().await?;
+        if locked.is_err() {
+            return Ok(relations.into_iter().filter(|(_, is_view)| !is_view).map(|(name, _)| name).collect());
+        }
+    }
+    Ok(all)
+}
+
 impl Description {
     pub async fn read(sql: &mut PgConnection, route: &Route, statement: &Statement) -> Result<Self, Problem> {
+        Self::read_with(sql, route, statement, &mut Tries::within(STATEMENT_TIMEOUT)).await
+    }
+
+    pub(super) async fn read_with(
+        sql: &mut PgConnection,
+        route: &Route,
+        statement: &Statement,
+        tries: &mut Tries,
+    ) -> Result<Self, Problem> {
+        loop {
+            match Self::try_read(sql, route, statement, tries).await {
+                Err(problem) if tries.again_after(&problem).await => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn try_read(
+        sql: &mut PgConnection,
+        route: &Route,
+        statement: &Statement,
+        tries: &Tries,
+    ) -> Result<Self, Problem> {
         let (schemas, names): (Vec<_>, Vec<_>) = (route.depends_on.iter())
             .map(|dependency| {
                 (dependency.shape.table.schema.as_deref(), dependency.shape.table.name.as_str())
@@ -87,7 +138,7 @@ impl Description {
         let probe = format!("seawall_{:016x}", fastrand::u64(..));
         let prepare = format!("prepare {probe} as {}", as_json_rows(&statement.text()));
         bounded(async {
-            let mut sql = sql.begin_with(begin(STATEMENT_TIMEOUT)).await?;
+            let mut sql = sql.begin_with(tries.begin(&[])).await?;
             sqlx::query(AssertSqlSafe(prepare)).persistent(false).execute(&mut *sql).await?;
             let types = sqlx::query_scalar(
                 "select format_type(type, -1)
@@ -102,8 +153,9 @@ impl Description {
                 reads.into_iter().map(|Read { schema, name }| TableName { schema, name }).collect();
             let functions =
                 sqlx::query_scalar(FUNCTIONS).bind(statement.called_names()).fetch_all(&mut *sql).await?;
+            let lockable = lockable(&mut sql).await?;
             sql.rollback().await?;
-            Ok::<_, sqlx::Error>(Self { types, undeclared, functions })
+            Ok::<_, sqlx::Error>(Self { types, undeclared, functions, lockable })
         })
         .await
     }
@@ -116,11 +168,18 @@ impl Description {
                 &statement.text_with(|index| { format!("(select null::{})::{0}", self.types[index]) })
             )
         );
-        bounded(async {
-            let mut sql = sql.begin_with(begin(STATEMENT_TIMEOUT)).await?;
-            sqlx::query(AssertSqlSafe(explain)).persistent(false).execute(&mut *sql).await.map(drop)
-        })
-        .await
+        let mut tries = Tries::within(STATEMENT_TIMEOUT);
+        loop {
+            let planned = bounded(async {
+                let mut sql = sql.begin_with(tries.begin(&self.lockable)).await?;
+                sqlx::query(AssertSqlSafe(explain.as_str())).persistent(false).execute(&mut *sql).await?;
+                sql.rollback().await
+            });
+            match planned.await {
+                Err(problem) if tries.again_after(&problem).await => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     /// What the route depends on beside its `depends_on`.

@@ -5,19 +5,26 @@ use sqlx::{PgConnection, Postgres};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout_at};
 
+use super::watchdog::Watched;
+
 /// Once it is dropped, the turn is freed when Postgres has finished with the connection, or else at the deadline.
 ///
 /// A request may be dropped while its statement runs. Closing the connection would not stop the statement, so clients
 /// that hang up could have more than `sql_connections` running. Left to itself, the pool would wait for it for ever.
 pub struct Lease {
     sql: PoolConnection<Postgres>,
-    turn: Option<OwnedSemaphorePermit>,
+    turn: Option<(OwnedSemaphorePermit, Watched)>,
     deadline: Instant,
 }
 
 impl Lease {
-    pub fn new(sql: PoolConnection<Postgres>, turn: OwnedSemaphorePermit, deadline: Instant) -> Self {
-        Self { sql, turn: Some(turn), deadline }
+    pub fn new(
+        sql: PoolConnection<Postgres>,
+        turn: OwnedSemaphorePermit,
+        watched: Watched,
+        deadline: Instant,
+    ) -> Self {
+        Self { sql, turn: Some((turn, watched)), deadline }
     }
 
     pub fn connection(&mut self) -> &mut PgConnection {

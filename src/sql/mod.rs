@@ -3,14 +3,16 @@
 mod answer;
 mod describe;
 mod failover;
+mod give_way;
 mod lease;
+mod watchdog;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use dashmap::DashMap;
 use sqlx::postgres::PgPoolOptions;
-use sqlx::{AssertSqlSafe, PgConnection, PgPool};
+use sqlx::{PgConnection, PgPool};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
@@ -19,8 +21,11 @@ pub use describe::Description;
 use crate::config::{Postgres, Route, Statement};
 use crate::feed::Feed;
 use crate::postgres::{Database, Problem};
+use give_way::Tries;
 use lease::Lease;
+use watchdog::Watchdog;
 
+const APPLICATION_NAME: &str = "seawall sql";
 /// The pool keeps trying a server that refuses connections for this long, while a backup copy waits to be served.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a request waits for one of the pool's connections.
@@ -31,8 +36,9 @@ const FROZEN: Duration = Duration::from_secs(2);
 pub struct SqlRoutes {
     pool: PgPool,
     turns: Arc<Semaphore>,
-    /// The types of each route's parameters, by its fingerprint.
-    types: DashMap<u64, Arc<[String]>>,
+    watchdog: Arc<Watchdog>,
+    /// By the route's fingerprint.
+    descriptions: DashMap<u64, Arc<Description>>,
     /// What was wrong with each route when it was last looked at, by its fingerprint.
     verdicts: DashMap<u64, Result<(), String>>,
 }
@@ -48,16 +54,6 @@ fn as_json_rows(statement: &str) -> String {
     format!("select row_to_json(seawall_row.*)::text from ({statement}) seawall_row")
 }
 
-/// The second timeout frees the transaction's locks if this process freezes or is cut off, or a migration would wait
-/// for them, and the application behind it.
-fn begin(statement_timeout: Duration) -> AssertSqlSafe<String> {
-    AssertSqlSafe(format!(
-        "begin read only; set local row_security = on; set local statement_timeout = {}; \
-         set local idle_in_transaction_session_timeout = '5s'",
-        statement_timeout.as_millis()
-    ))
-}
-
 /// The longest that a SQL route takes to answer.
 pub fn longest_answer(route: &Route) -> Duration {
     CONNECTION_WAIT + CONNECT_TIMEOUT + route.statement_timeout + FROZEN
@@ -66,12 +62,16 @@ pub fn longest_answer(route: &Route) -> Duration {
 impl SqlRoutes {
     /// Connects only when a statement is first needed.
     pub fn new(postgres: &Postgres, feed: Arc<Feed>) -> Result<Self, Problem> {
-        let options = Database::new(postgres.url.expose())?.options().clone().application_name("seawall sql");
+        let options =
+            Database::new(postgres.url.expose())?.options().clone().application_name(APPLICATION_NAME);
+        let watchdog = Arc::new(Watchdog::default());
+        tokio::spawn(watchdog.clone().run(feed.clone()));
         let pool = failover::follow(PgPoolOptions::new(), feed).max_connections(postgres.sql_connections);
         Ok(Self {
             pool: pool.acquire_timeout(CONNECT_TIMEOUT).connect_lazy_with(options),
             turns: Semaphore::new(postgres.sql_connections as usize).into(),
-            types: DashMap::new(),
+            watchdog,
+            descriptions: DashMap::new(),
             verdicts: DashMap::new(),
         })
     }
@@ -91,7 +91,13 @@ impl SqlRoutes {
         let described = async {
             let turn = self.turns.clone().acquire_owned().await.ok();
             let mut lease = self.lease(turn, describe::STATEMENT_TIMEOUT).await?;
-            self.describe(lease.connection(), route, statement).await
+            self.describe(
+                lease.connection(),
+                route,
+                statement,
+                &mut Tries::within(describe::STATEMENT_TIMEOUT),
+            )
+            .await
         };
         let complain = |why: String| {
             let why = format!("route {}: {why}", route.path);
@@ -116,7 +122,12 @@ impl SqlRoutes {
     async fn lease(&self, turn: Option<OwnedSemaphorePermit>, timeout: Duration) -> Result<Lease, Problem> {
         let turn =
             turn.ok_or_else(|| Problem::Unreachable("all of postgres.sql_connections are in use".into()))?;
-        Ok(Lease::new(self.pool.acquire().await?, turn, Instant::now() + timeout + FROZEN))
+        Ok(Lease::new(
+            self.pool.acquire().await?,
+            turn,
+            self.watchdog.watch(),
+            Instant::now() + timeout + FROZEN,
+        ))
     }
 
     async fn describe(
@@ -124,9 +135,10 @@ impl SqlRoutes {
         sql: &mut PgConnection,
         route: &Route,
         statement: &Statement,
-    ) -> Result<Description, Problem> {
-        let description = Description::read(sql, route, statement).await?;
-        self.types.insert(route.fingerprint, description.types.as_slice().into());
+        tries: &mut Tries,
+    ) -> Result<Arc<Description>, Problem> {
+        let description = Arc::new(Description::read_with(sql, route, statement, tries).await?);
+        self.descriptions.insert(route.fingerprint, description.clone());
         Ok(description)
     }
 }

@@ -36,4 +36,5 @@ mod setup;
 mod shadow;
 mod shared_fills;
 mod splits;
+mod sql_locks;
 mod sql_routes;

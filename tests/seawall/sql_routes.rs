@@ -7,14 +7,14 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Database, ITEMS, Relay, Seawall, merge, until};
 
-fn config(db: &Database, routes: &str) -> String {
+pub fn config(db: &Database, routes: &str) -> String {
     merge(
         &format!("postgres.url = '{}'\ncache.second_delete = '0s'\ndefaults.max_staleness = '10m'", db.url()),
         routes,
     )
 }
 
-async fn start(schema: &str, routes: &str) -> (Database, Seawall) {
+pub async fn start(schema: &str, routes: &str) -> (Database, Seawall) {
     let db = Database::start(&[], &format!("{ITEMS} {schema}")).await;
     let sea = Seawall::start(&config(&db, routes)).await;
     sea.live().await;
@@ -162,14 +162,12 @@ async fn a_function_behind_a_view_needs_depends_on() {
 
 #[tokio::test]
 async fn a_frozen_seawall_does_not_keep_its_locks() {
-    let route = "[[route]]\npath = '/n'\nsql = 'select id from items, pg_advisory_xact_lock(1)'\nstatement_timeout = '1m'";
+    let route = "[[route]]\npath = '/n'\nsql = 'select id from items, pg_sleep(1)'\nstatement_timeout = '1m'";
     let (db, sea) = start("", route).await;
-    let mut holder = db.session("select pg_advisory_lock(1)").await;
     let migrate = async {
-        let waiting = "select count(*) from pg_locks where locktype = 'advisory' and not granted";
-        until("the statement runs", async || db.number(waiting).await == 1).await;
+        let napping = "select count(*) from pg_stat_activity where wait_event = 'PgSleep'";
+        until("the statement runs", async || db.number(napping).await == 1).await;
         sea.signal(Signal::SIGSTOP);
-        holder.run("select pg_advisory_unlock(1)").await;
         db.run("set local lock_timeout = '20s'; alter table items add column more int").await;
         sea.signal(Signal::SIGCONT);
     };
