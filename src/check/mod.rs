@@ -6,6 +6,7 @@ mod provider;
 mod redis;
 mod report;
 mod server;
+mod statements;
 mod tables;
 
 use futures_util::future::OptionFuture;

@@ -4,7 +4,7 @@ use sqlx::PgConnection;
 
 use super::provider::{self, Provider};
 use super::report::{Level, Report};
-use super::tables;
+use super::{statements, tables};
 use crate::config::{Config, Postgres};
 use crate::feed::{SlotState, abandoned_slots, fleet_slot};
 use crate::postgres::{Database, Problem, Server, bounded};
@@ -71,7 +71,8 @@ async fn inspect(config: &Config, postgres: &Postgres, report: &mut Report) -> R
             Err(problem) => report.add(Level::Error, Problem::Replica(index, problem.into())),
         }
     }
-    tables::check(config, sql, &server, report).await
+    tables::check(config, sql, &server, report).await?;
+    statements::check_views(config, sql, report).await
 }
 
 /// Opens a replication connection, and makes no slot.

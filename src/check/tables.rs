@@ -110,6 +110,7 @@ async fn check_statement(
     if let Some(mistake) = description.mistake(route) {
         report.add(Level::Error, format!("route {}: {mistake}", route.path));
     }
+    super::statements::report_volatility(route, description.volatility.clone(), report);
     if let Err(problem) = description.try_rights(sql, statement).await {
         report.add(Level::Error, format!("route {}: {problem}", route.path));
     }

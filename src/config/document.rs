@@ -32,6 +32,8 @@ pub struct Entry {
     pub key: String,
     pub key_span: Range<usize>,
     pub node: Node,
+    /// It was copied from `[defaults]`.
+    pub is_inherited: bool,
 }
 
 impl Node {
@@ -73,7 +75,12 @@ impl Node {
                 let mut entries = Vec::new();
                 for (key, value) in table {
                     let node = Self::convert(value, environment)?;
-                    entries.push(Entry { key: key.get_ref().to_string(), key_span: key.span(), node });
+                    entries.push(Entry {
+                        key: key.get_ref().to_string(),
+                        key_span: key.span(),
+                        node,
+                        is_inherited: false,
+                    });
                 }
                 entries.sort_by_key(|entry| entry.key_span.start);
                 Value::Table(entries)
@@ -95,7 +102,7 @@ impl Node {
                 if let Value::Table(own) = &mut route.value {
                     let unset = |default: &&Entry| own.iter().all(|entry| entry.key != default.key);
                     let missing: Vec<_> = defaults.iter().filter(unset).cloned().collect();
-                    own.extend(missing);
+                    own.extend(missing.into_iter().map(|entry| Entry { is_inherited: true, ..entry }));
                 }
             }
         }

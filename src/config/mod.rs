@@ -30,11 +30,11 @@ pub use error::ConfigError;
 pub use paths::{PathTemplate, Paths};
 pub use pattern::Pattern;
 pub use rate_limit::{Algorithm, Counted, LimitBy, Rate, RateLimit};
-pub use route::{Consistency, Credentials, GuardResponse, Policy, Returns, Route};
+pub use route::{Consistency, Credentials, GuardResponse, Policy, Returns, Route, Volatility};
 pub use secret::Secret;
 pub use settings::{Admin, Cache, Config, Limits, Origin, Postgres, Redis, Tls, Topology, reference};
 pub use source::{ResponsePath, Source};
-pub use statement::Statement;
+pub use statement::{Statement, sql_tokens};
 
 use document::Node;
 use error::Problem;

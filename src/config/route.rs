@@ -54,6 +54,9 @@ section! {
     derived {
         /// A SQL route with no `depends_on`, which depends on whatever tables its statement reads.
         infers_dependencies: bool,
+        /// The route itself sets `ttl`, and so accepts that what it shows of the clock gets that old.
+        has_own_ttl: bool,
+        volatility: Volatility,
         /// A hash of everything here that bears on what is cached, the same in every process.
         fingerprint: u64,
     }
@@ -130,6 +133,24 @@ pub enum Returns {
     Many,
 }
 
+/// What makes a route's responses change with no row changing. Those responses last `max_staleness`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Volatility {
+    /// What makes all of them change, such as "the statement calls now()".
+    pub cause: Option<String>,
+    /// The parameters that may be read as a date or time, for which a value such as `today` is a cause.
+    pub parameters: Vec<Source>,
+}
+
+impl Volatility {
+    pub fn advice(&self) -> Option<String> {
+        let cause = self.cause.as_ref()?;
+        Some(format!(
+            "{cause}, so responses last only max_staleness. To keep them longer, set `ttl` on the route itself"
+        ))
+    }
+}
+
 const DEPENDENCY: Parsed<Dependency> =
     Parsed("a table, or rows such as \"products.id = {id}\"", str::parse::<Dependency>);
 
@@ -194,6 +215,17 @@ impl Route {
         route
     }
 
+    /// This route, once it is known what its statement or its views depend on beside rows.
+    #[must_use]
+    pub fn with_volatility(&self, volatility: Volatility) -> Self {
+        let mut route = self.clone();
+        if self.cache && !self.has_own_ttl {
+            route.volatility = volatility;
+            route.take_fingerprint();
+        }
+        route
+    }
+
     pub(super) fn finish(&mut self, defaults: &Policy) {
         // Were a route's list to replace the default one, adding a header would silently drop others from the key.
         self.policy.key_headers.extend(defaults.key_headers.iter().cloned());
@@ -222,6 +254,8 @@ impl Route {
             [&policy.ignore_headers, &policy.ignore_cookies, &policy.ignore_query, &policy.override_origin],
             policy.key_headers.iter().map(HeaderName::as_str).collect::<Vec<_>>(),
             [&policy.not_credentials, policy.fill_as_client],
+            [self.has_own_ttl, &self.volatility.cause],
+            self.volatility.parameters.iter().map(Source::to_string).collect::<Vec<_>>(),
         ]);
         self.fingerprint = xxhash_rust::xxh3::xxh3_64(definition.to_string().as_bytes());
     }
@@ -256,6 +290,7 @@ fn check_route(mut route: Route, table: &Node) -> Result<Route, Problem> {
         ));
     }
     route.infers_dependencies = declared.is_none() && route.cache;
+    route.has_own_ttl = table.entries().iter().any(|entry| entry.key == "ttl" && !entry.is_inherited);
     for (dependency, node) in route.depends_on.iter().zip(declared.map_or_default(Node::items)) {
         dependency.sources.iter().try_for_each(|source| route.check_source(source, node))?;
     }

@@ -105,6 +105,15 @@ fn in_word(c: char) -> bool {
     c.is_alphanumeric() || c == '_'
 }
 
+/// Splits any SQL into strings, quoted names, comments, words and single characters, up to a quote that is never closed.
+pub fn sql_tokens(mut sql: &str) -> impl Iterator<Item = &str> {
+    std::iter::from_fn(move || {
+        let token;
+        (token, sql) = sql.split_at(token_length(sql)?);
+        Some(token)
+    })
+}
+
 /// The length of the string, quoted name, comment, word or single character that `sql` begins with.
 fn token_length(sql: &str) -> Option<usize> {
     let bytes = sql.as_bytes();

@@ -168,7 +168,12 @@ impl Proxy {
         ]);
         names.extend(self.route(visit).map(|(_, state)| (state.tag, "a purge of its route".to_owned())));
         let basis = self.basis(visit);
-        if matches!(basis, Basis::Uncovered(_)) {
+        if let Some(cause) = self.volatility(visit) {
+            out.say(
+                "lifetime",
+                format!("only max_staleness, because {cause} and the route sets no ttl of its own"),
+            );
+        } else if matches!(basis, Basis::Uncovered(_)) {
             out.say(
                 "feed",
                 "it does not cover this route now, so entries last only max_staleness. /status says why",

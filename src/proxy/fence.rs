@@ -1,5 +1,6 @@
 //! The tags that an entry carries, noted before its fill so that a change during the fill is not missed.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -9,10 +10,11 @@ use http::{HeaderMap, Uri};
 use super::{Proxy, Visit};
 use crate::cache::{Basis, Fence, ShapeId, Tag};
 use crate::clock::Moment;
-use crate::config::Dependency;
+use crate::config::{Dependency, Source};
 use crate::http::encoding;
 use crate::postgres::KeyType;
 use crate::route::{Match, Values};
+use crate::sql;
 
 /// The most `Surrogate-Key` names that are told apart for one response. With more, a purge of any key drops it.
 const MAX_SURROGATE_KEYS: usize = 1024;
@@ -106,12 +108,27 @@ impl Proxy {
     }
 
     pub(super) fn basis(&self, visit: &Visit) -> Basis {
-        if self.route(visit).is_some_and(|(route, _)| route.infers_dependencies) {
+        if self.route(visit).is_some_and(|(route, _)| route.infers_dependencies)
+            || self.volatility(visit).is_some()
+        {
             return Basis::uncovered();
         }
         self.route(visit)
             .and_then(|(_, state)| state.watch.as_ref())
             .map_or(Basis::TimeOnly, |watch| watch.basis())
+    }
+
+    /// Why the response can change with no row changing, so that the feed cannot vouch for it.
+    pub(super) fn volatility(&self, visit: &Visit) -> Option<Cow<'_, str>> {
+        let (found, volatility) = (visit.route?, &self.route(visit)?.0.volatility);
+        let names_a_moment = |source: &&Source| {
+            let value = self.router.bound_value(found, source, &visit.request);
+            value.ok().flatten().is_some_and(|value| sql::names_a_moment(&value))
+        };
+        volatility.cause.as_deref().map(Cow::from).or_else(|| {
+            let source = volatility.parameters.iter().find(names_a_moment)?;
+            Some(format!("the value of {source} is read by the clock").into())
+        })
     }
 
     pub(super) fn followed<'a>(

@@ -59,7 +59,7 @@ impl RouteState {
         let guard =
             self.guard.as_ref().filter(|guard| guard.misread.get().is_none()).and_then(GuardState::note);
         let splits = self.splits.advice(Some(route), &route.policy);
-        splits.into_iter().chain(self.audit.note()).chain(guard).collect()
+        splits.into_iter().chain(self.audit.note()).chain(guard).chain(route.volatility.advice()).collect()
     }
 }
 

@@ -170,8 +170,9 @@ async fn rows(
     let mut sql = sql.begin_with(tries.begin(&description.lockable)).await?;
     let text = with_types(statement, &description.types);
     let text = if route.returns == Returns::One { text + " limit 2" } else { text };
-    let query =
-        values.iter().fold(sqlx::query(AssertSqlSafe(text)), |query, value| query.bind(value.as_deref()));
+    // A statement that stays prepared keeps the value that `'now'` had when it was parsed.
+    let query = sqlx::query(AssertSqlSafe(text)).persistent(description.volatility.cause.is_none());
+    let query = values.iter().fold(query, |query, value| query.bind(value.as_deref()));
     let mut rows = query.fetch(&mut *sql);
     let mut json = Vec::new();
     while let Some(row) = rows.try_next().await? {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, Connection, FromRow, PgConnection};
 
-use super::as_json_rows;
 use super::give_way::{self, Tries};
-use crate::config::{Dependency, Route, Shape, Statement, TableName};
+use super::{as_json_rows, volatility};
+use crate::config::{Dependency, Route, Shape, Statement, TableName, Volatility};
 use crate::postgres::{Problem, bounded};
 
 /// Only waiting for a lock can take this long.
@@ -22,6 +22,7 @@ pub struct Description {
     pub functions: Vec<String>,
     /// The tables and views that it reads and the role may name in `LOCK TABLE`, quoted for SQL.
     pub lockable: Vec<String>,
+    pub volatility: Volatility,
 }
 
 #[derive(FromRow)]
@@ -145,7 +146,7 @@ impl Description {
                  from pg_prepared_statements, unnest(parameter_types) with ordinality as p(type, place)
                  where name = $1 order by place",
             );
-            let types = types.bind(&probe).fetch_all(&mut *sql).await?;
+            let types: Vec<String> = types.bind(&probe).fetch_all(&mut *sql).await?;
             sqlx::raw_sql(AssertSqlSafe(format!("deallocate {probe}"))).execute(&mut *sql).await?;
             let reads =
                 sqlx::query_as(READS).bind(schemas).bind(names).bind(kinds).fetch_all(&mut *sql).await?;
@@ -154,8 +155,9 @@ impl Description {
             let functions =
                 sqlx::query_scalar(FUNCTIONS).bind(statement.called_names()).fetch_all(&mut *sql).await?;
             let lockable = lockable(&mut sql).await?;
+            let volatility = volatility::of_statement(&mut sql, statement, &types).await?;
             sql.rollback().await?;
-            Ok::<_, sqlx::Error>(Self { types, undeclared, functions, lockable })
+            Ok::<_, sqlx::Error>(Self { types, undeclared, functions, lockable, volatility })
         })
         .await
     }

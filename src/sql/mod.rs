@@ -5,6 +5,9 @@ mod describe;
 mod failover;
 mod give_way;
 mod lease;
+mod mentions;
+mod views;
+mod volatility;
 mod watchdog;
 
 use std::sync::Arc;
@@ -17,6 +20,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 pub use describe::Description;
+pub use mentions::names_a_moment;
+pub use views::Views;
 
 use crate::config::{Postgres, Route, Statement};
 use crate::feed::Feed;
@@ -34,6 +39,7 @@ const CONNECTION_WAIT: Duration = Duration::from_secs(5);
 const FROZEN: Duration = Duration::from_secs(2);
 
 pub struct SqlRoutes {
+    pub views: Views,
     pool: PgPool,
     turns: Arc<Semaphore>,
     watchdog: Arc<Watchdog>,
@@ -68,6 +74,7 @@ impl SqlRoutes {
         tokio::spawn(watchdog.clone().run(feed.clone()));
         let pool = failover::follow(PgPoolOptions::new(), feed).max_connections(postgres.sql_connections);
         Ok(Self {
+            views: Views::default(),
             pool: pool.acquire_timeout(CONNECT_TIMEOUT).connect_lazy_with(options),
             turns: Semaphore::new(postgres.sql_connections as usize).into(),
             watchdog,
@@ -85,9 +92,14 @@ impl SqlRoutes {
         }
     }
 
-    /// Asks Postgres what a route's statement reads. Returns the route with those tables, if it lacked any.
+    /// Asks Postgres what a route's statement reads. Returns the route with those tables and its volatility, if that
+    /// changes it. An origin route gets the volatility of its views.
     pub async fn complete(&self, route: &Route) -> Option<Route> {
-        let statement = route.sql.as_ref()?;
+        let Some(statement) = &route.sql else {
+            let volatility = self.views.volatility(route);
+            return (volatility != route.volatility && route.cache && !route.has_own_ttl)
+                .then(|| route.with_volatility(volatility));
+        };
         let described = async {
             let turn = self.turns.clone().acquire_owned().await.ok();
             let mut lease = self.lease(turn, describe::STATEMENT_TIMEOUT).await?;
@@ -113,7 +125,9 @@ impl SqlRoutes {
                 return None;
             }
         }
-        let completed = route.depending_also_on(description.dependencies());
+        let completed = route
+            .depending_also_on(description.dependencies())
+            .with_volatility(description.volatility.clone());
         self.verdicts.insert(completed.fingerprint, Ok(()));
         (completed.fingerprint != route.fingerprint).then_some(completed)
     }

@@ -38,3 +38,4 @@ mod shared_fills;
 mod splits;
 mod sql_locks;
 mod sql_routes;
+mod volatility;
