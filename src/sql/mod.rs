@@ -6,6 +6,7 @@ mod failover;
 mod give_way;
 mod lease;
 mod mentions;
+mod settings;
 mod views;
 mod volatility;
 mod watchdog;
@@ -68,11 +69,15 @@ pub fn longest_answer(route: &Route) -> Duration {
 impl SqlRoutes {
     /// Connects only when a statement is first needed.
     pub fn new(postgres: &Postgres, feed: Arc<Feed>) -> Result<Self, Problem> {
-        let options =
-            Database::new(postgres.url.expose())?.options().clone().application_name(APPLICATION_NAME);
+        let options = Database::new(postgres.url.expose())?
+            .options()
+            .clone()
+            .application_name(APPLICATION_NAME)
+            .extra_float_digits(None);
         let watchdog = Arc::new(Watchdog::default());
         tokio::spawn(watchdog.clone().run(feed.clone()));
         let pool = failover::follow(PgPoolOptions::new(), feed).max_connections(postgres.sql_connections);
+        let pool = settings::restore(pool, options.get_options().unwrap_or_default());
         Ok(Self {
             views: Views::default(),
             pool: pool.acquire_timeout(CONNECT_TIMEOUT).connect_lazy_with(options),

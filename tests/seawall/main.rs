@@ -38,4 +38,5 @@ mod shared_fills;
 mod splits;
 mod sql_locks;
 mod sql_routes;
+mod sql_settings;
 mod volatility;

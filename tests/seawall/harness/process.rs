@@ -17,6 +17,7 @@ pub struct Seawall {
     pub admin_port: u16,
     child: Child,
     args: Vec<String>,
+    variables: Vec<(String, String)>,
     directory: TempDir,
 }
 
@@ -48,13 +49,30 @@ impl Seawall {
 
     /// `args` follow `seawall run --config FILE`.
     pub async fn start_with(config: &str, args: &[&str]) -> Self {
+        Self::launch(config, args, &[]).await
+    }
+
+    /// With these variables added to its environment.
+    pub async fn start_in(config: &str, variables: &[(&str, &str)]) -> Self {
+        Self::launch(config, &[], variables).await
+    }
+
+    async fn launch(config: &str, args: &[&str], variables: &[(&str, &str)]) -> Self {
         let (port, admin_port, directory) =
             (free_port().unwrap(), free_port().unwrap(), TempDir::new().unwrap());
         let listen =
             format!("workers = 2\nlisten = '127.0.0.1:{port}'\nadmin.listen = '127.0.0.1:{admin_port}'");
         std::fs::write(directory.path().join("seawall.toml"), merge(&listen, config)).unwrap();
         let args: Vec<_> = args.iter().map(ToString::to_string).collect();
-        let mut sea = Self { port, admin_port, child: spawn(&directory, &args), args, directory };
+        let variables: Vec<_> = variables.iter().map(|&(name, value)| (name.into(), value.into())).collect();
+        let mut sea = Self {
+            port,
+            admin_port,
+            child: spawn(&directory, &args, &variables),
+            args,
+            variables,
+            directory,
+        };
         sea.listening().await;
         sea
     }
@@ -62,7 +80,7 @@ impl Seawall {
     /// Starts it again on the same ports, killing it first if need be.
     pub async fn restart(&mut self) {
         self.kill();
-        self.child = spawn(&self.directory, &self.args);
+        self.child = spawn(&self.directory, &self.args, &self.variables);
         self.listening().await;
     }
 
@@ -195,10 +213,11 @@ impl Seawall {
     }
 }
 
-fn spawn(directory: &TempDir, args: &[String]) -> Child {
+fn spawn(directory: &TempDir, args: &[String], variables: &[(String, String)]) -> Child {
     let log = File::options().create(true).append(true).open(directory.path().join("log")).unwrap();
     let mut run = command();
     run.arg("run").arg("--config").arg(directory.path().join("seawall.toml")).args(args);
+    run.envs(variables.iter().cloned());
     run.stdin(Stdio::null()).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap()
 }
 
