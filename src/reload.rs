@@ -123,7 +123,7 @@ fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
         &old.postgres,
         &new.postgres,
         "postgres",
-        Postgres { url, replicas, sql_connections, max_retained_wal }
+        Postgres { url, replicas, ignore_standbys, sql_connections, max_retained_wal }
     );
     fixed!(
         &old.redis,

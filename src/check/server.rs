@@ -7,7 +7,7 @@ use super::report::{Level, Report};
 use super::{statements, tables};
 use crate::config::{Config, Postgres};
 use crate::feed::{SlotState, abandoned_slots, fleet_slot};
-use crate::postgres::{Database, Problem, Server, bounded};
+use crate::postgres::{Database, Problem, Server, Standby, bounded};
 
 pub async fn check(config: &Config, postgres: &Postgres) -> Report {
     let mut report = Report::default();
@@ -71,6 +71,9 @@ async fn inspect(config: &Config, postgres: &Postgres, report: &mut Report) -> R
             Err(problem) => report.add(Level::Error, Problem::Replica(index, problem.into())),
         }
     }
+    if postgres.replicas.is_empty() {
+        describe_standbys(&Standby::list(sql, &postgres.ignore_standbys).await?, &server, report);
+    }
     tables::check(config, sql, &server, report).await?;
     statements::check_views(config, sql, report).await
 }
@@ -116,6 +119,22 @@ fn describe_slot(config: &Config, server: &Server, provider: Provider, report: &
             let text = "the slot will be temporary, because nothing would bound a durable one's WAL. Each change of \
                         leader will empty the cache";
             report.add(Level::Warning, format!("{text}.\n{fix}"));
+        }
+    }
+}
+
+fn describe_standbys(standbys: &[Standby], server: &Server, report: &mut Report) {
+    for standby in standbys {
+        let (name, role) = (&standby.name, &server.role);
+        match standby.replayed() {
+            Some(_) => report.add(Level::Ok, format!("a change is invalidated again when standby {name:?} replays it late")),
+            None => report.add(
+                Level::Warning,
+                format!(
+                    "{}.\nThis also shows the role other sessions' statements: GRANT pg_read_all_stats TO {role};",
+                    Problem::StandbysUnseen
+                ),
+            ),
         }
     }
 }

@@ -127,6 +127,8 @@ section! {
         url: Secret = POSTGRES_URL;
         /// The standbys that the origin reads from. A change is applied once they have all replayed it.
         replicas: Vec<Secret> = List(POSTGRES_URL), default [];
+        /// Standbys that the origin never reads, such as a delayed one, by `application_name`. `*` matches any text.
+        ignore_standbys: Vec<String> = List(Text), default [];
         /// The most connections on which each instance runs SQL routes. One more watches slow statements.
         sql_connections: u32 = count::<u32>("1", "1000"), default 10;
         /// The most WAL that seawall's slot may hold back. Past it the slot is made anew, and the cache starts afresh.

@@ -9,6 +9,7 @@ mod barrier;
 mod batch;
 mod changes;
 mod health;
+mod late_deletes;
 mod pipeline;
 mod reader;
 mod second_deletes;
@@ -44,6 +45,7 @@ const SLOWEST_HEARTBEAT: Duration = Duration::from_millis(200);
 pub struct Settings {
     pub database: Database,
     pub replicas: Option<Replicas>,
+    pub ignore_standbys: Vec<String>,
     /// Of the publication.
     pub name: String,
     pub slot: String,
@@ -61,6 +63,7 @@ impl Settings {
         let (name, shared) = (config.name.clone(), config.redis.is_some());
         Ok(Self {
             replicas: (!standbys.is_empty()).then(|| Replicas::new(&database, &standbys)),
+            ignore_standbys: postgres.ignore_standbys.clone(),
             slot: if shared { fleet_slot(&name, &database) } else { slot::lone_slot(&name) },
             second_delete: config.cache.second_delete,
             max_retained_wal: postgres.max_retained_wal,

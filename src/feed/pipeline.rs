@@ -16,13 +16,14 @@ use sqlx::PgConnection;
 use tokio::sync::{Notify, mpsc};
 
 use super::backlog::{Backlog, Barrier};
+use super::late_deletes::LateDeletes;
 use super::second_deletes::SecondDeletes;
 use super::slot::Stream;
 use super::survey::Survey;
 use super::visibility::wait_until_visible;
 use super::{Ask, Feed, Scope, Sink};
 use crate::clock::{Moment, Pace};
-use crate::postgres::{self, Lsn, Problem, Replicas, bounded};
+use crate::postgres::{self, Lsn, Problem, Replicas, Standby, bounded};
 
 /// Between snapshots and samples of the WAL's end, taken together. With messages and heartbeats, it keeps a session
 /// under 1,000 statements a second, whatever the rate of requests and writes.
@@ -82,15 +83,22 @@ impl<'a, S: Sink> Pipeline<'a, S> {
         }
     }
 
-    /// Hands the backlog on once its commits are visible, and again for the second delete.
+    /// Hands the backlog on once its commits are visible, and again for the second delete and for late ones.
     pub async fn settle(&self, sql: &mut PgConnection) -> Ended {
         let settings = self.feed.settings();
         let mut again = SecondDeletes::new(settings.second_delete, self.backlog.lock().position);
+        let mut late = LateDeletes::new(settings.second_delete, self.backlog.lock().position);
+        // A list of replicas says which standbys the origin reads, so no others are looked for.
+        if settings.replicas.is_some() {
+            late.next_look = Moment::NEVER;
+        }
+        self.look_at_standbys(sql, &mut late).await?;
         loop {
-            while !self.backlog.lock().has_news() && Moment::now() < again.next_due() {
+            while !self.backlog.lock().has_news() && Moment::now() < again.next_due() && !late.has_due() {
                 tokio::select! {
                     () = self.news.notified() => {}
                     () = again.next_due().reached() => {}
+                    () = late.next_look.reached() => self.look_at_standbys(sql, &mut late).await?,
                 }
             }
             if !self.backlog.lock().changes.xids.is_empty() {
@@ -101,11 +109,35 @@ impl<'a, S: Sink> Pipeline<'a, S> {
             if let Some(replicas) = settings.replicas.as_ref().filter(|_| draft.replay_to > 0) {
                 self.wait_for(replicas, draft.replay_to).await?;
             }
+            late.note(&draft.batch, draft.replay_to, &self.feed.plan(), Moment::now());
             again.pass(&mut draft.batch, Moment::now());
-            draft.batch.tags.extend(draft.purge);
+            draft.batch.tags.extend(draft.purge.into_iter().chain(late.take_due()));
             self.sink.emit(draft.batch);
             self.feed.report(|state| (state.second_deletes, state.oldest_second_delete) = again.depth());
+            self.look_at_standbys(sql, &mut late).await?;
         }
+    }
+
+    /// Does nothing until a look is due.
+    async fn look_at_standbys(&self, sql: &mut PgConnection, late: &mut LateDeletes) -> Result<(), Problem> {
+        if Moment::now() < late.next_look {
+            return Ok(());
+        }
+        self.pace.step().await;
+        let (before, standbys) =
+            (late.problem(), Standby::list(sql, &self.feed.settings().ignore_standbys).await?);
+        late.see(standbys, &self.feed.plan(), Moment::now());
+        if let Some(problem) = late.problem().filter(|problem| Some(problem) != before.as_ref()) {
+            tracing::warn!("{problem}");
+        }
+        let behind = |problem: Option<Problem>| problem.filter(|it| matches!(it, Problem::StandbyBehind(_)));
+        if behind(late.problem()) != behind(before) {
+            self.feed.report(|state| state.trouble = behind(late.problem()).map(|it| it.to_string()));
+        }
+        if late.take_prompt(Moment::now()) {
+            Standby::prompt_all(sql).await?;
+        }
+        Ok(())
     }
 
     /// A standby that is paused or far behind holds up every barrier, which the report must explain.

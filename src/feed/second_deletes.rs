@@ -1,4 +1,4 @@
-//! Tags that wait to be deleted again, for origins that read from a replica that seawall was not told of.
+//! Tags that wait to be deleted again, for origins that read from a replica that seawall cannot see.
 
 use std::collections::VecDeque;
 use std::time::Duration;

@@ -8,6 +8,7 @@ mod publication;
 mod replicas;
 mod schema;
 mod server;
+mod standbys;
 
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ pub use publication::Publication;
 pub use replicas::Replicas;
 pub use schema::{Outline, Reference, Schema};
 pub use server::Server;
+pub use standbys::Standby;
 
 /// How often a new connection is made to see whether the primary's address has moved.
 pub const FAILOVER_CHECK: Duration = Duration::from_secs(2);

@@ -94,6 +94,16 @@ pub enum Problem {
     Promoted(usize),
     #[error("a standby in postgres.replicas is paused or far behind; pg_stat_replication shows which")]
     ReplicaBehind,
+    #[error(
+        "standby {0:?} is paused or far behind, so changes are invalidated again as it replays them. \
+         If the origin never reads from it, add it to postgres.ignore_standbys"
+    )]
+    StandbyBehind(String),
+    #[error(
+        "this role may not see how far the standbys have replayed, so each change is invalidated 8 more times over \
+         a minute. Grant it pg_read_all_stats, or list those that the origin never reads in postgres.ignore_standbys"
+    )]
+    StandbysUnseen,
     #[error("waiting for a transaction that was already open to end; pg_stat_activity shows which")]
     OpenTransaction,
     #[error(

@@ -39,4 +39,5 @@ mod splits;
 mod sql_locks;
 mod sql_routes;
 mod sql_settings;
+mod standbys;
 mod volatility;
