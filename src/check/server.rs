@@ -19,7 +19,7 @@ pub async fn check(config: &Config, postgres: &Postgres) -> Report {
 
 async fn inspect(config: &Config, postgres: &Postgres, report: &mut Report) -> Result<(), Problem> {
     let database = Database::new(postgres.url.expose())?;
-    if let Some(hint) = provider::hint(database.options().get_host()) {
+    if let Some(hint) = database.hosts().iter().find_map(|host| provider::hint(&host.name)) {
         report.add(Level::Error, hint);
     }
     let sql = &mut database.connect().await?;

@@ -83,8 +83,6 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Result<()> {
     start_logging(cli.log_format)?;
-    // Dependencies compile in two providers, so rustls cannot choose. An error means one is already set.
-    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     match cli.command {
         Command::Init(args) => init::run(args),
         Command::Check(args) => check::run(&args),
@@ -104,11 +102,8 @@ fn run(cli: Cli) -> Result<()> {
 
 fn start_logging(format: LogFormat) -> Result<()> {
     let filter = std::env::var("RUST_LOG").ok().filter(|filter| !filter.trim().is_empty());
-    let filter = EnvFilter::try_new(filter.as_deref().unwrap_or("warn,seawall=info,pgwire_replication=off"))
+    let filter = EnvFilter::try_new(filter.as_deref().unwrap_or("warn,seawall=info"))
         .context("RUST_LOG is not a log filter such as `debug` or `warn,seawall=debug`")?;
-    // These log passwords: the values of unknown parameters in a URL, and malformed lines of `.pgpass`.
-    let filter = filter.add_directive("sqlx_postgres::options::parse=off".parse()?);
-    let filter = filter.add_directive("sqlx_postgres::options::pgpass=off".parse()?);
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     match format {
         LogFormat::Text => logs.with_ansi(std::io::stderr().is_terminal()).with_target(false).init(),

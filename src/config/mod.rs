@@ -4,6 +4,7 @@
 //! how a mistake is shown.
 
 mod address;
+mod conninfo;
 mod dependency;
 mod document;
 mod error;
@@ -25,6 +26,7 @@ mod tests;
 use std::path::Path;
 
 pub use address::{Listen, OriginUrl};
+pub use conninfo::Conninfo;
 pub use dependency::{Dependency, Shape, TableName, quote_identifier};
 pub use error::ConfigError;
 pub use paths::{PathTemplate, Paths};

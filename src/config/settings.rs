@@ -14,7 +14,7 @@ use super::kinds::{Cores, FILE, FLAG, List, Optional, Parsed, Text, count, size,
 use super::paths::Paths;
 use super::rate_limit::RateLimit;
 use super::route::{GuardResponse, Policy, Route};
-use super::secret::{POSTGRES_URL, REDIS_URL, Secret, Token};
+use super::secret::{PostgresUrl, REDIS_URL, Secret, Token};
 use super::section::{Section, Setting, defaults, section};
 
 section! {
@@ -123,10 +123,10 @@ section! {
 
 section! {
     pub struct Postgres {
-        /// The primary, reached directly and not through a pooler.
-        url: Secret = POSTGRES_URL;
+        /// The primary, reached directly and not through a pooler. See [Connecting to Postgres](connecting.md).
+        url: Secret = PostgresUrl;
         /// The standbys that the origin reads from. A change is applied once they have all replayed it.
-        replicas: Vec<Secret> = List(POSTGRES_URL), default [];
+        replicas: Vec<Secret> = List(PostgresUrl), default [];
         /// Standbys that the origin never reads, such as a delayed one, by `application_name`. `*` matches any text.
         ignore_standbys: Vec<String> = List(Text), default [];
         /// The most connections on which each instance runs SQL routes. One more watches slow statements.

@@ -62,7 +62,7 @@ impl Settings {
         let standbys = standbys.collect::<Result<Vec<_>, _>>()?;
         let (name, shared) = (config.name.clone(), config.redis.is_some());
         Ok(Self {
-            replicas: (!standbys.is_empty()).then(|| Replicas::new(&database, &standbys)),
+            replicas: (!standbys.is_empty()).then(|| Replicas::new(&database, &standbys)).transpose()?,
             ignore_standbys: postgres.ignore_standbys.clone(),
             slot: if shared { fleet_slot(&name, &database) } else { slot::lone_slot(&name) },
             second_delete: config.cache.second_delete,

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::pipeline::Pipeline;
 use super::slot::Stream;
 use super::survey::Survey;
-use super::{Ask, Batch, Feed, Plan, Scope, Want};
+use super::{Ask, Batch, Feed, Plan, Scope, Want, reader};
 use crate::cache::ShapeId;
 use crate::postgres::{Catalog, Lsn, Problem, Publication, Server, bounded};
 
@@ -90,7 +90,11 @@ impl Session {
         let (heartbeats, heartbeats_in) = mpsc::channel(4096);
         let (samples, samples_in) = mpsc::channel(4096);
         // The decoder needs its rules before the first row, and instances the plan before the first answer.
-        if let Err(problem) = pipeline.survey(&mut self.survey, true).await {
+        let surveyed = tokio::select! {
+            surveyed = pipeline.survey(&mut self.survey, true) => surveyed,
+            Err(problem) = reader::hold(&mut self.stream.replication) => Err(problem),
+        };
+        if let Err(problem) = surveyed {
             return problem;
         }
         feed.report(|state| state.trouble = None);

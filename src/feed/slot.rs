@@ -121,19 +121,17 @@ impl Stream {
         let keep = durable && existing.as_ref().is_some_and(is_of_use);
         let start = async {
             let mut replication = settings.database.replicate(slot, &settings.name).await?;
-            let client = &mut replication.0;
             if existing.is_some() && !keep {
-                bounded(client.simple_query(&format!("DROP_REPLICATION_SLOT {slot}"))).await?;
+                bounded(replication.command(&format!("DROP_REPLICATION_SLOT {slot}"))).await?;
             }
             if !keep {
                 let kind = if durable { "" } else { "TEMPORARY" };
                 let command =
                     format!("CREATE_REPLICATION_SLOT {slot} {kind} LOGICAL pgoutput NOEXPORT_SNAPSHOT");
-                let creation = tokio::time::timeout(CREATION_LIMIT, client.simple_query(&command));
+                let creation = tokio::time::timeout(CREATION_LIMIT, replication.command(&command));
                 creation.await.map_err(|_| Problem::OpenTransaction)??;
             }
-            client.start().await?;
-            match bounded(client.wait_started()).await {
+            match bounded(replication.start("proto_version '1', messages 'true'")).await {
                 Err(problem) if problem.code() != Some(Problem::IN_USE) => Err(problem.in_stream()),
                 started => started.map(|()| replication),
             }

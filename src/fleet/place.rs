@@ -9,24 +9,26 @@ use std::time::Duration;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::chain::encode;
-use crate::postgres::Database;
+use crate::postgres::{Address, Database};
 
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
 
-/// A hash that is the same for two instances only if they would reach the same database. `None` if the host's name
+/// A hash that is the same for two instances only if they would reach the same database. `None` if a host's name
 /// does not resolve.
 pub async fn of(database: &Database) -> Option<u64> {
-    let options = database.options();
-    let (host, port, socket) = (options.get_host(), options.get_port(), options.get_socket());
-    let mut addresses = BTreeSet::new();
-    if socket.is_none() && !host.starts_with('/') {
-        let lookup = tokio::net::lookup_host((host.trim_matches(['[', ']']), port));
-        addresses
-            .extend(tokio::time::timeout(LOOKUP_PATIENCE, lookup).await.ok()?.ok()?.map(|found| found.ip()));
+    let (mut addresses, mut is_global) = (BTreeSet::new(), true);
+    for host in database.hosts() {
+        let found = tokio::time::timeout(LOOKUP_PATIENCE, host.addresses()).await.ok()?.ok()?;
+        let found = found.into_iter().filter_map(|address| match address {
+            Address::Tcp(address) => Some(address.ip()),
+            Address::Unix(_) => None,
+        });
+        let found: Vec<_> = found.collect();
+        is_global &= found.iter().any(|address| is_the_same_everywhere(&host.name, *address));
+        addresses.extend(found);
     }
-    let is_global = addresses.iter().any(|address| is_the_same_everywhere(host, *address));
     let network = if is_global { None } else { Some(own_network()?) };
-    Some(xxh3_64(&encode(&(host, port, socket, database.name(), addresses, network))))
+    Some(xxh3_64(&encode(&(database.hosts(), database.name(), addresses, network))))
 }
 
 /// Private addresses repeat from network to network, so it takes a full domain name to tell them apart. Container
@@ -62,7 +64,7 @@ mod tests {
         let local = [
             ("db", "172.18.0.2"),
             ("10.0.0.5", "10.0.0.5"),
-            ("[fd00::5]", "fd00::5"),
+            ("fd00::5", "fd00::5"),
             ("db.example.com", "127.0.0.1"),
             ("host.docker.internal", "192.168.65.254"),
         ];

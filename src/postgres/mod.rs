@@ -15,7 +15,7 @@ use std::time::Duration;
 use sqlx::PgExecutor;
 
 pub use catalog::{Catalog, Column, Relation, Table};
-pub use connect::{Database, Replication, bounded};
+pub use connect::{Address, Database, Event, Host, Replication, Status, bounded};
 pub use key_type::KeyType;
 pub use problem::Problem;
 pub use publication::Publication;

@@ -1,19 +1,19 @@
 //! What can stand in the way of following a database, each with its cure.
 
-use pgwire_replication::PgWireError;
-
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Problem {
     #[error("postgres.url is not valid: {0}")]
     BadUrl(String),
     #[error("cannot reach Postgres: {0}")]
     Unreachable(String),
+    #[error("cannot log in to Postgres: {0}")]
+    Login(String),
     #[error("Postgres did not answer in time")]
     Timeout,
     #[error("Postgres refused: {message}")]
     Refused { code: String, message: String },
     #[error(
-        "a connection pooler is in the way ({0}). Replication needs a direct connection: \
+        "a connection pooler is in the way ({0}). seawall needs a direct connection: \
          point postgres.url at Postgres itself, usually on port 5432"
     )]
     Pooler(String),
@@ -132,6 +132,18 @@ impl Problem {
     /// By `statement_timeout` or an operator.
     pub const CANCELLED: &str = "57014";
 
+    pub(super) const PROTOCOL_VIOLATION: &str = "08P01";
+    /// By `pg_hba.conf`, mostly.
+    pub(super) const NOT_ALLOWED: &str = "28000";
+    /// The server is starting or stopping.
+    pub(super) const NOT_NOW: &str = "57P03";
+
+    // Codes of seawall's own, which carry a failure to connect through sqlx's pool.
+    const UNREACHABLE: &str = "SW001";
+    const LOGIN: &str = "SW002";
+    const TIMEOUT: &str = "SW003";
+    const POOLER: &str = "SW004";
+
     /// The SQLSTATE, if Postgres refused a statement.
     pub fn code(&self) -> Option<&str> {
         match self {
@@ -156,12 +168,27 @@ impl Problem {
         }
     }
 
-    fn refused(code: &str, message: &str) -> Self {
-        // Poolers reject the startup parameters, or lose track of prepared statements.
-        if message.contains("unsupported startup parameter") || matches!(code, "42P05" | "26000") {
-            return Self::Pooler(message.into());
+    pub(super) fn refused(code: &str, message: &str) -> Self {
+        match code {
+            Self::UNREACHABLE => Self::Unreachable(message.into()),
+            Self::LOGIN => Self::Login(message.into()),
+            Self::TIMEOUT => Self::Timeout,
+            // Poolers lose track of prepared statements.
+            Self::POOLER | "42P05" | "26000" => Self::Pooler(message.into()),
+            _ => Self::Refused { code: code.into(), message: message.into() },
         }
-        Self::Refused { code: code.into(), message: message.into() }
+    }
+
+    /// The code and message from which [`refused`](Self::refused) makes this failure to connect again.
+    pub(super) fn as_refusal(&self) -> (&str, String) {
+        match self {
+            Self::Refused { code, message } => (code, message.clone()),
+            Self::Unreachable(why) => (Self::UNREACHABLE, why.clone()),
+            Self::Login(why) => (Self::LOGIN, why.clone()),
+            Self::Pooler(why) => (Self::POOLER, why.clone()),
+            Self::Timeout => (Self::TIMEOUT, self.to_string()),
+            other => (Self::UNREACHABLE, other.to_string()),
+        }
     }
 }
 
@@ -175,14 +202,8 @@ impl From<sqlx::Error> for Problem {
     }
 }
 
-impl From<PgWireError> for Problem {
-    fn from(error: PgWireError) -> Self {
-        match &error {
-            PgWireError::Server(text) => match text.rsplit_once(" (SQLSTATE ") {
-                Some((message, code)) => Self::refused(code.trim_end_matches(')'), message),
-                None => Self::refused("", text),
-            },
-            _ => Self::Stream(error.to_string()),
-        }
+impl From<std::io::Error> for Problem {
+    fn from(error: std::io::Error) -> Self {
+        Self::Unreachable(error.to_string())
     }
 }

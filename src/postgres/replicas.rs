@@ -25,15 +25,15 @@ pub struct Replicas {
 }
 
 impl Replicas {
-    pub fn new(primary: &Database, standbys: &[Database]) -> Self {
-        Self {
+    pub fn new(primary: &Database, standbys: &[Database]) -> Result<Self, Problem> {
+        Ok(Self {
             // A connection that was kept could stay on an old primary, whose WAL any standby has long passed.
-            primary: primary.on_demand(Some(FAILOVER_CHECK)),
-            standbys: standbys.iter().map(|standby| standby.on_demand(None)).collect(),
+            primary: primary.on_demand(Some(FAILOVER_CHECK))?,
+            standbys: standbys.iter().map(|standby| standby.on_demand(None)).collect::<Result<_, _>>()?,
             replayed: AtomicMoment::default(),
             resting_until: AtomicMoment::default(),
             sampling: Mutex::new(Pace::new(POLL, 0)),
-        }
+        })
     }
 
     /// Waits until every standby has replayed the WAL up to `position`.

@@ -32,7 +32,7 @@ use lease::Lease;
 use watchdog::Watchdog;
 
 const APPLICATION_NAME: &str = "seawall sql";
-/// The pool keeps trying a server that refuses connections for this long, while a backup copy waits to be served.
+/// The pool keeps trying a server that is full or starting for this long, while a backup copy waits to be served.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a request waits for one of the pool's connections.
 const CONNECTION_WAIT: Duration = Duration::from_secs(5);
@@ -69,18 +69,13 @@ pub fn longest_answer(route: &Route) -> Duration {
 impl SqlRoutes {
     /// Connects only when a statement is first needed.
     pub fn new(postgres: &Postgres, feed: Arc<Feed>) -> Result<Self, Problem> {
-        let options = Database::new(postgres.url.expose())?
-            .options()
-            .clone()
-            .application_name(APPLICATION_NAME)
-            .extra_float_digits(None);
         let watchdog = Arc::new(Watchdog::default());
         tokio::spawn(watchdog.clone().run(feed.clone()));
         let pool = failover::follow(PgPoolOptions::new(), feed).max_connections(postgres.sql_connections);
-        let pool = settings::restore(pool, options.get_options().unwrap_or_default());
         Ok(Self {
             views: Views::default(),
-            pool: pool.acquire_timeout(CONNECT_TIMEOUT).connect_lazy_with(options),
+            pool: Database::new(postgres.url.expose())?
+                .pool(pool.acquire_timeout(CONNECT_TIMEOUT), &settings::parameters())?,
             turns: Semaphore::new(postgres.sql_connections as usize).into(),
             watchdog,
             descriptions: DashMap::new(),

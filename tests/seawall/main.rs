@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod admin;
+mod connecting;
 mod consistency;
 mod dashboard;
 mod database;

@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use seawall::demo::free_port;
 
-use crate::harness::{Database, ITEM_ROUTE, ITEMS, Stack, command, merge, until};
+use crate::harness::{Database, ITEM_ROUTE, ITEMS, Stack, command, merge};
 
 async fn starting(settings: &[(&str, &str)], schema: &str, login: &str) -> Stack {
     let db = Database::start(settings, schema).await;
@@ -166,49 +166,6 @@ async fn passwords_work_and_appear_nowhere() {
     refused.degraded("password authentication failed").await;
     for sea in [&sea.sea, &refused] {
         assert!(!format!("{}{}", sea.log(), sea.status().await).contains("hunter2"));
-    }
-}
-
-#[tokio::test]
-async fn sslmode_means_what_it_does_to_libpq() {
-    let (own, other) = (
-        rcgen::generate_simple_self_signed(["localhost".into()]).unwrap(),
-        rcgen::generate_simple_self_signed(["x".into()]).unwrap(),
-    );
-    let mut db = Database::start(&[], ITEMS).await;
-    for (name, contents) in [
-        ("server.crt", own.cert.pem()),
-        ("server.key", own.signing_key.serialize_pem()),
-        ("other.crt", other.cert.pem()),
-        ("pg_hba.conf", "hostssl all all all trust\n".into()),
-    ] {
-        db.server.write_file(name, contents).unwrap();
-    }
-    db.server.configure(&[("ssl", "on")]).unwrap();
-    db.server.restart().await.unwrap();
-    for (host, mode, root, works) in [
-        ("127.0.0.1", "disable", "", false),
-        ("127.0.0.1", "allow", "", true),
-        ("127.0.0.1", "prefer", "", true),
-        ("127.0.0.1", "require", "", true),
-        ("127.0.0.1", "require", "other.crt", false),
-        ("127.0.0.1", "verify-ca", "server.crt", true),
-        ("127.0.0.1", "verify-ca", "other.crt", false),
-        ("127.0.0.1", "verify-full", "server.crt", false),
-        ("localhost", "verify-full", "server.crt", true),
-    ] {
-        let root = if root.is_empty() {
-            String::new()
-        } else {
-            format!("&sslrootcert={}", db.server.data_dir().join(root).display())
-        };
-        let url = format!("postgres://postgres@{host}:{}/postgres?sslmode={mode}{root}", db.server.port());
-        let sea = crate::harness::Seawall::start(&format!(
-            "origin.url = 'http://127.0.0.1:1'\npostgres.url = '{url}'\n{ITEM_ROUTE}"
-        ))
-        .await;
-        until("it has tried", async || sea.status().await["state"] != "starting").await;
-        assert_eq!(sea.status().await["state"] == "live", works, "{url}");
     }
 }
 

@@ -14,10 +14,10 @@ async fn the_time_zone_and_the_style_of_dates_and_numbers_are_those_of_psql() {
     let roles =
         "create role web login; create role other login; alter role other set timezone = 'Africa/Cairo'";
     let db = Database::start(&server, roles).await;
-    let (admin, web) = (db.url(), db.url_as("web"));
+    let web = db.url_as("web");
     let options = format!("{web}?options=-c%20TimeZone%3DPacific/Fiji%20--datestyle%3DPostgres,%5C%20DMY");
     let cases: &[(&str, &str, &[_])] = &[
-        ("", &admin, &[]),
+        ("", &web, &[]),
         (
             "alter database postgres set timezone = 'America/Lima'; alter database postgres set datestyle = 'ISO, MDY'",
             &web,

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue};
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{AssertSqlSafe, ConnectOptions, Executor, SqlSafeStr};
+use sqlx::postgres::PgPoolOptions;
+use sqlx::{AssertSqlSafe, Executor, SqlSafeStr};
 
 use super::{Args, Scenario};
 use crate::load::{Client, Keys, Pace, Plan, Server, Target, Template, Write, Writes};
+use crate::postgres::{Database, Problem};
 
 impl Scenario {
     /// The path and the writes that show this scenario on the demo.
@@ -107,11 +108,11 @@ fn keys(args: &Args, in_demo: Option<u32>) -> Result<Keys> {
 async fn write(args: &Args, (server, path): (Server, Template)) -> Result<Write> {
     let writing = &args.writing;
     if let (Some(statement), Some(database_url)) = (&writing.write_sql, &writing.database_url) {
-        let options: PgConnectOptions = database_url.parse().context("--database-url is not valid")?;
+        let database = Database::new(database_url).context("--database-url is not valid")?;
         let pool =
             PgPoolOptions::new().max_connections(8).test_before_acquire(false).acquire_timeout(args.timeout);
-        let database = pool.connect_with(options.disable_statement_logging()).await;
-        let database = database.context("cannot connect to --database-url")?;
+        let database = database.pool(pool, &[("application_name", "seawall load")])?;
+        database.acquire().await.map_err(Problem::from).context("cannot connect to --database-url")?;
         let key = [<i64 as sqlx::Type<sqlx::Postgres>>::type_info()];
         let prepared = database.prepare_with(AssertSqlSafe(statement.as_str()).into_sql_str(), &key);
         let prepared = tokio::time::timeout(args.timeout, prepared).await;

@@ -1,4 +1,4 @@
-//! The sample shop: an ordinary API on axum and sqlx that knows nothing of seawall.
+//! The sample shop: an ordinary API on axum and sqlx that knows nothing of the cache in front of it.
 
 mod catalog;
 mod orders;
@@ -16,9 +16,11 @@ use axum::routing::{delete, get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{ConnectOptions, PgPool};
+use sqlx::PgPool;
+use sqlx::postgres::PgPoolOptions;
 use tokio::net::TcpListener;
+
+use crate::postgres::{Database, Problem};
 
 /// Answers with [`Stats`], and is neither counted nor delayed.
 pub const STATS_PATH: &str = "/demo/stats";
@@ -49,9 +51,12 @@ struct Traffic {
 impl Shop {
     /// Connects, and unless the database already holds the shop, creates it with this many products.
     pub async fn open(database_url: &str, products: u32) -> Result<Self> {
-        let options: PgConnectOptions = database_url.parse().context("the database URL is not valid")?;
-        let options = options.application_name("shop").disable_statement_logging();
-        let mut connection = options.connect().await.context("cannot connect to the shop's database")?;
+        let database = Database::new(database_url).context("the database URL is not valid")?;
+        let pool = PgPoolOptions::new().max_connections(16).test_before_acquire(false);
+        let parameters = [("application_name", "shop"), ("TimeZone", "UTC")];
+        let database = database.pool(pool.acquire_timeout(Duration::from_secs(10)), &parameters)?;
+        let connection = database.acquire().await.map_err(Problem::from);
+        let mut connection = connection.context("cannot connect to the shop's database")?.detach();
         sqlx::query("select set_config('shop.products', $1, false)")
             .bind(products.to_string())
             .execute(&mut connection)
@@ -59,8 +64,6 @@ impl Shop {
         sqlx::migrate!().run(&mut connection).await.context("cannot create the shop's tables")?;
         let highest = sqlx::query_scalar("select coalesce(max(id), 0) from products");
         let products = highest.fetch_one(&mut connection).await?;
-        let pool = PgPoolOptions::new().max_connections(16).test_before_acquire(false);
-        let database = pool.acquire_timeout(Duration::from_secs(10)).connect_lazy_with(options);
         Ok(Self { database, products })
     }
 
