@@ -26,6 +26,7 @@ WORKLOADS = {
         *(costs.cold_key, costs.fleet_cost, costs.guard_build, costs.transfers, costs.idle_connections),
         *(protocols.protocols, protocols.protocols_tenfold),
         *(events.missing_keys, events.purge, events.takeover, events.frozen_redis, events.many_tables),
+        events.catalog_reads,
     ]
 }
 

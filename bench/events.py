@@ -11,20 +11,49 @@ from .rig import Rig, frozen, output, route, seconds
 from .wrk import measure, warm
 
 
+def create_tables(rig: Rig, start: int, end: int) -> None:
+    for first in range(start, end, 200):
+        batch = range(first, min(first + 200, end))
+        rig.sql("".join(f"create table t{n} (id int primary key);" for n in batch))
+
+
+def table_routes(tables: int) -> str:
+    return "".join(route(f"/t{n}/{{id}}", f"t{n}.id = {{id}}") for n in range(tables))
+
+
+def catalog_reads(rig: Rig) -> None:
+    """Buffers a second that Postgres reads with many tables followed, idle and under 20 writes a second."""
+    rig.open_shop()
+    rig.sql("alter system set autovacuum = off")
+    rig.sql("select pg_reload_conf()")
+    made, period = 0, rig.size(10, 1)
+    buffers = "select sum(blks_hit + blks_read) from pg_stat_database"
+    write = "update products set price_cents = price_cents + 1 where id = 1; commit; perform pg_sleep(0.05);"
+    writes = f"do $$ begin for n in 1..{20 * period} loop {write} end loop; end $$"
+    for tables in rig.size(200, 5), rig.size(10_000, 40):
+        create_tables(rig, made, tables)
+        made, server, figures = tables, rig.seawall(table_routes(tables)), {}
+        time.sleep(period / 2)
+        for name, work in ("idle", f"select pg_sleep({period})"), ("under_writes", writes):
+            before, started = int(rig.sql(buffers)), time.monotonic()
+            rig.sql(work)
+            figures[f"buffers_per_s_{name}"] = (int(rig.sql(buffers)) - before) / (time.monotonic() - started)
+        server.stop()
+        rig.record(f"{tables:,} tables", **figures)
+
+
 def many_tables(rig: Rig) -> None:
     """init, check, and start to live, on a schema of many tables with a route for each."""
     rig.open_shop()
     origin, made = rig.shop["origin"], 0
     for tables in rig.size(100, 5), rig.size(1_000, 20), rig.size(10_000, 40):
-        for first in range(made, tables, 5):
-            rig.sql("".join(f"create table t{n} (id int primary key);" for n in range(first, first + 5)))
+        create_tables(rig, made, tables)
         made, config = tables, rig.dir / f"{tables}.toml"
         init = [rig.binary, "init", "--database-url", rig.shop["postgres"], "--origin", origin, "-o", config]
         figures = {"init_s": seconds(output, init)}
         check = ["env", f"DATABASE_URL={rig.shop['postgres']}", rig.binary, "check", "-c", config]
         figures["check_s"] = seconds(output, check)
-        routes = "".join(route(f"/t{n}/{{id}}", f"t{n}.id = {{id}}") for n in range(tables))
-        figures["start_to_live_s"] = seconds(rig.seawall, routes)
+        figures["start_to_live_s"] = seconds(rig.seawall, table_routes(tables))
         rig.record(f"{tables:,} tables", **figures)
 
 

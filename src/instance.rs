@@ -146,7 +146,7 @@ fn follow(
     stop: CancellationToken,
 ) -> Result<std::thread::JoinHandle<()>> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let work = async move {
+    let work = async move || {
         let Some(feed) = &core.feed else { return };
         let source = async {
             match &core.fleet {
@@ -165,7 +165,7 @@ fn follow(
     };
     let run = move || {
         // Requests that wait for a barrier would wait for ever, so a dead feed must take the process with it.
-        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runtime.block_on(work))).is_err() {
+        if std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| runtime.block_on(work()))).is_err() {
             std::process::abort();
         }
         runtime.shutdown_background();

@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use sqlx::{AssertSqlSafe, Connection, PgConnection};
+use sqlx::{Connection, PgConnection};
 
 use super::lists;
 use super::report::{Level, Report};
-use crate::config::{Config, Route, Shape, TableName, quote_identifier};
-use crate::postgres::{Catalog, Problem, Publication, Relation, Schema, Server, Table, bounded};
+use crate::config::{Config, Route, Shape, TableName};
+use crate::postgres::{
+    Catalog, Problem, PublicationState, Relation, Schema, Server, Table, bounded, open_keys,
+};
 use crate::sql::Description;
 
 pub async fn check(
@@ -31,8 +33,9 @@ pub async fn check(
     let tables: BTreeMap<_, _> = names.iter().copied().zip(catalog.tables(sql, &names).await?).collect();
 
     let mut coarse: BTreeMap<&TableName, Vec<&Shape>> = BTreeMap::new();
+    let mut sound = BTreeMap::new();
     for (shape, route) in &shapes {
-        let table = &tables[&shape.table];
+        let table = &*tables[&shape.table].having(&shape.columns);
         let columns = match catalog.columns(sql, &shape.table, table, &shape.columns).await? {
             Ok(columns) => columns,
             Err(problem) => {
@@ -46,7 +49,20 @@ pub async fn check(
         } else {
             "seawall cannot compare values of that column"
         };
-        if let Some(obstacle) = catalog.obstacle(table) {
+        let obstacle = catalog.obstacle(table);
+        if obstacle.is_none() {
+            sound.insert(&shape.table, table.clone());
+            if let count @ 2.. = table.roots().count() {
+                report.add(
+                    Level::Note,
+                    format!(
+                        "{} names {count} tables in different schemas, and all are followed",
+                        shape.table
+                    ),
+                );
+            }
+        }
+        if let Some(obstacle) = obstacle {
             report.add(Level::Error, obstacle);
         } else if !is_exact {
             report.add(
@@ -58,18 +74,15 @@ pub async fn check(
         }
         if config.routes.iter().flat_map(|route| &route.guard).any(|guard| guard.shape == *shape) {
             match is_exact {
-                true => check_scan(shape, sql, server, report).await?,
+                true => check_scan(shape, table, sql, server, report).await?,
                 false => report.add(Level::Error, format!("{shape} cannot have a guard, because {reason}")),
             }
         }
     }
-    let sound =
-        tables.iter().filter(|(_, table)| table.root().is_some() && catalog.obstacle(table).is_none());
-    try_publishing(&config.name, &sound.map(|(name, table)| (*name, table)).collect(), sql, server, report)
-        .await?;
+    try_publishing(&catalog, &sound, sql, report).await?;
 
     let schema = Schema::read(sql).await?;
-    let outline = |table: &Table| schema.table(table.root()?.oid);
+    let outline = |table: &Table| schema.table(table.roots().next()?.oid);
     let outlines: HashMap<_, _> =
         tables.iter().filter_map(|(name, table)| Some((*name, outline(table)?))).collect();
     config.routes.iter().for_each(|route| lists::check(route, &outlines, report));
@@ -119,43 +132,35 @@ async fn check_statement(
 
 async fn check_scan(
     shape: &Shape,
+    table: &Table,
     sql: &mut PgConnection,
     server: &Server,
     report: &mut Report,
 ) -> Result<(), Problem> {
-    let (table, role) = (&shape.table, &server.role);
-    let columns: Vec<_> = shape.columns.iter().map(|column| quote_identifier(column)).collect();
-    let scan = format!("select ctid, {} from {table} limit 0", columns.join(", "));
-    match bounded(sqlx::query(AssertSqlSafe(scan)).execute(sql)).await {
-        Err(Problem::Refused { code, message }) if code == Problem::NO_PRIVILEGE => {
-            let fix = match message.contains("row-level security") {
-                true => format!("ALTER ROLE {role} BYPASSRLS;"),
-                false => format!("GRANT SELECT ON {table} TO {role};"),
-            };
-            report.add(
-                Level::Error,
-                format!("the guard on {shape} must see every row ({message}). Run: {fix}"),
-            );
-            Ok(())
+    for root in table.roots() {
+        match open_keys(sql, root, &shape.columns, &server.role).await {
+            Err(hidden @ Problem::Hidden { .. }) => report.add(Level::Error, table.with_choices(hidden)),
+            outcome => outcome?,
         }
-        outcome => outcome.map(drop),
     }
+    Ok(())
 }
 
 /// Does what `seawall run` will do to the publication, in a transaction that is rolled back.
 async fn try_publishing(
-    name: &str,
-    tables: &BTreeMap<&TableName, &Table>,
+    catalog: &Catalog,
+    tables: &BTreeMap<&TableName, Table>,
     sql: &mut PgConnection,
-    server: &Server,
     report: &mut Report,
 ) -> Result<(), Problem> {
-    let publication = Publication(name);
+    let publication = catalog.publication();
     let leaves: BTreeMap<_, _> =
         tables.values().flat_map(|table| table.leaves()).map(|leaf| (&leaf.name, leaf)).collect();
     let mut trial = bounded(sql.begin()).await?;
-    let created = match publication.exists(&mut trial).await {
-        Ok(false) => publication.create(&mut trial, server, tables.keys().copied().collect()).await,
+    let created = match publication.state(&mut trial).await {
+        Ok(PublicationState::Missing) => {
+            publication.create(&mut trial, tables.keys().copied().collect()).await
+        }
         found => found.map(drop),
     };
     if let Err(problem) = created {
@@ -204,17 +209,6 @@ fn advise_on_identity(
             format!(
                 "never give {name} FULL identity: it has a generated column that is not published, so {why}"
             ),
-        );
-    }
-    if tables
-        .values()
-        .flat_map(Table::leaves)
-        .any(|leaf| !leaf.full_identity && leaf.can_have_full_identity())
-    {
-        report.add(
-            Level::Note,
-            "Postgres refuses UPDATE and DELETE on a published table while it has no primary key.\nBefore a migration \
-             that drops one, even for a moment, run ALTER TABLE ... REPLICA IDENTITY FULL on that table.",
         );
     }
 }

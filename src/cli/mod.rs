@@ -5,6 +5,7 @@ mod demo;
 mod explain;
 mod init;
 mod load;
+mod pause;
 mod purge;
 mod remote;
 mod remove;
@@ -55,6 +56,7 @@ enum Command {
     Explain(explain::Args),
     /// Drop entries from every instance and from Redis
     Purge(purge::Args),
+    Pause(pause::Args),
     Remove(remove::Args),
     Demo(demo::Args),
     Load(Box<load::Args>),
@@ -73,7 +75,7 @@ enum LogFormat {
 
 pub fn main() -> ExitCode {
     match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         Err(error) => {
             eprintln!("error: {}", describe(&error));
             ExitCode::FAILURE
@@ -81,7 +83,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(cli: Cli) -> Result<()> {
+fn run(cli: Cli) -> Result<ExitCode> {
     start_logging(cli.log_format)?;
     match cli.command {
         Command::Init(args) => init::run(args),
@@ -89,6 +91,7 @@ fn run(cli: Cli) -> Result<()> {
         Command::Run(args) => run::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Purge(args) => purge::run(args),
+        Command::Pause(args) => return pause::run(&args),
         Command::Remove(args) => remove::run(&args),
         Command::Demo(args) => demo::run(args),
         Command::Load(args) => load::run(&args),
@@ -98,6 +101,7 @@ fn run(cli: Cli) -> Result<()> {
             Ok(std::io::stdout().write_all(&script)?)
         }
     }
+    .map(|()| ExitCode::SUCCESS)
 }
 
 fn start_logging(format: LogFormat) -> Result<()> {

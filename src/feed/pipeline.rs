@@ -6,9 +6,10 @@
 //!       └────────▶ sample (WAL's end) ┘
 //! ```
 //!
-//! A guard's ask goes from `sample` through `heartbeat` if anything has been committed since the guarded tables were last
-//! looked up. `read` is in `reader.rs`. One more stage, in `health.rs`, watches for a failover.
+//! A guard's ask goes from `sample` through `heartbeat` if a followed table may have changed. `read` is in `reader.rs`, and
+//! `heartbeat` in `schema_changes.rs`. One more stage, in `health.rs`, watches for a failover.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -17,17 +18,17 @@ use tokio::sync::{Notify, mpsc};
 
 use super::backlog::{Backlog, Barrier};
 use super::late_deletes::LateDeletes;
+use super::schema_changes::SchemaChecks;
 use super::second_deletes::SecondDeletes;
 use super::slot::Stream;
-use super::survey::Survey;
 use super::visibility::wait_until_visible;
 use super::{Ask, Feed, Scope, Sink};
 use crate::clock::{Moment, Pace};
-use crate::postgres::{self, Lsn, Problem, Replicas, Standby, bounded};
+use crate::postgres::{self, Lsn, Problem, Replicas, Standby, Tripwire, GlanceQuery, bounded};
 
 /// Between snapshots and samples of the WAL's end, taken together. With messages and heartbeats, it keeps a session
 /// under 1,000 statements a second, whatever the rate of requests and writes.
-const STATEMENT_INTERVAL: Duration = Duration::from_micros(1_200);
+pub const STATEMENT_INTERVAL: Duration = Duration::from_micros(1_200);
 /// Each message uses up a transaction id.
 const MESSAGE_INTERVAL: Duration = Duration::from_millis(20);
 const BURST: u32 = 20;
@@ -45,41 +46,24 @@ pub struct Pipeline<'a, S> {
     pub durable: bool,
     pub backlog: Mutex<Backlog>,
     pub news: Notify,
-    pace: Pace,
-    guard_checks: Mutex<GuardChecks>,
-    guard_check_due: Notify,
-    barrier_added: Notify,
-}
-
-/// Guards' barriers that wait for their tables to be looked up.
-#[derive(Default)]
-struct GuardChecks {
-    waiting: Vec<Barrier>,
-    /// The snapshot in which the last of them was sampled.
-    wanted: String,
-    /// The last look came after this snapshot. While Postgres gives the same one, nothing has been committed.
-    checked: String,
+    pub pace: Pace,
+    pub checks: SchemaChecks,
 }
 
 pub type Ended = Result<!, Problem>;
 
 impl<'a, S: Sink> Pipeline<'a, S> {
-    pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64) -> Self {
-        let backlog = Mutex::new(Backlog::new(stream.start));
-        let pace = Pace::new(STATEMENT_INTERVAL, BURST);
-        let (news, guard_checks, guard_check_due, barrier_added) = Default::default();
+    pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64, glance_query: Arc<GlanceQuery>) -> Self {
         Self {
             feed,
             sink,
             history,
             slot: stream.slot.clone(),
             durable: stream.durable,
-            backlog,
-            news,
-            pace,
-            guard_checks,
-            guard_check_due,
-            barrier_added,
+            backlog: Mutex::new(Backlog::new(stream.start)),
+            news: Notify::new(),
+            pace: Pace::new(STATEMENT_INTERVAL, BURST),
+            checks: SchemaChecks::new(glance_query),
         }
     }
 
@@ -152,7 +136,7 @@ impl<'a, S: Sink> Pipeline<'a, S> {
 
     /// Turns asks into barriers, and writes a message when the stream does not reach one by itself.
     pub async fn sample(&self, sql: &mut PgConnection, mut queue: mpsc::Receiver<Ask>) -> Ended {
-        let messages = Pace::new(MESSAGE_INTERVAL, 1);
+        let (messages, mut tripwire) = (Pace::new(MESSAGE_INTERVAL, 1), Tripwire::default());
         loop {
             let nudge_at = self.backlog.lock().next_nudge().max(messages.next());
             tokio::select! {
@@ -168,108 +152,31 @@ impl<'a, S: Sink> Pipeline<'a, S> {
                 Some(first) = queue.recv() => {
                     self.pace.step().await;
                     let asks: Vec<_> = std::iter::once(first).chain(std::iter::from_fn(|| queue.try_recv().ok())).collect();
-                    self.sample_once(sql, asks).await?;
+                    self.sample_once(sql, &mut tripwire, asks).await?;
                 }
                 // A barrier that the survey adds may want a message.
-                () = self.barrier_added.notified() => {}
+                () = self.checks.barrier_added.notified() => {}
             }
         }
     }
 
-    async fn sample_once(&self, sql: &mut PgConnection, mut asks: Vec<Ask>) -> Result<(), Problem> {
-        let (target, snapshot) = postgres::insert_position_and_snapshot(sql).await?;
-        let sampled = Moment::now();
+    async fn sample_once(
+        &self,
+        sql: &mut PgConnection,
+        tripwire: &mut Tripwire,
+        mut asks: Vec<Ask>,
+    ) -> Result<(), Problem> {
+        let glance = tripwire.glance(sql, &self.checks.glance_query()).await?;
+        let (target, sampled) = (glance.insert_position as Lsn, Moment::now());
         let barrier = |asks: Vec<Ask>| {
             // Heartbeats give the WAL writer time to flush, so that an idle database is not written to.
             let patient = asks.iter().all(|ask| ask.scope == Scope::Heartbeat);
             let nudge_at = Some(sampled + if patient { self.feed.heartbeat_interval() } else { NUDGE_AFTER });
             Barrier { asks, target, sampled, nudge_at }
         };
-        let checks = &mut *self.guard_checks.lock();
-        let unchecked: Vec<_> =
-            asks.extract_if(.., |ask| ask.scope == Scope::Guards && snapshot != checks.checked).collect();
-        if !unchecked.is_empty() {
-            checks.waiting.push(barrier(unchecked));
-            checks.wanted = snapshot;
-            self.guard_check_due.notify_one();
-        }
+        self.checks.hold_back(&mut asks, glance.marks, barrier);
         if !asks.is_empty() {
             self.backlog.lock().add(barrier(asks));
-            self.news.notify_one();
-        }
-        Ok(())
-    }
-
-    /// Surveys the catalog before it passes heartbeats on to be sampled. In between, it looks up guarded tables.
-    pub async fn heartbeat(
-        &self,
-        survey: &mut Survey,
-        mut queue: mpsc::Receiver<Ask>,
-        samples: &mpsc::Sender<Ask>,
-    ) -> Ended {
-        let (mut checked, mut next) = (Moment::now(), Moment::LONG_AGO);
-        loop {
-            let mut asks = vec![];
-            let due = async {
-                next.reached().await;
-                queue.recv_many(&mut asks, usize::MAX).await
-            };
-            tokio::select! {
-                biased;
-                _ = due => {}
-                () = self.guard_check_due.notified() => {
-                    self.check_guarded_tables(survey).await?;
-                    continue;
-                }
-            }
-            let began = Moment::now();
-            self.survey(survey, false).await?;
-            asks.into_iter().for_each(|ask| drop(samples.try_send(ask)));
-            if checked.elapsed() >= Duration::from_millis(500) {
-                checked = began;
-                self.check_health(&mut survey.sql).await?;
-            }
-            // However many instances ask, the catalog is read a few times per interval, and Postgres rests for as
-            // long as it worked.
-            next = began + (self.feed.heartbeat_interval() / 4).max(2 * began.elapsed());
-        }
-    }
-
-    /// Lets guards' barriers go on, behind the new plan if one of their tables has changed.
-    async fn check_guarded_tables(&self, survey: &mut Survey) -> Result<(), Problem> {
-        self.pace.step().await;
-        let (barriers, snapshot) = {
-            let checks = &mut *self.guard_checks.lock();
-            (std::mem::take(&mut checks.waiting), checks.wanted.clone())
-        };
-        let began = Moment::now();
-        if survey.has_changed_under_a_guard().await? {
-            self.survey(survey, false).await?;
-        }
-        self.guard_checks.lock().checked = snapshot;
-        barriers.into_iter().for_each(|barrier| self.backlog.lock().add(barrier));
-        self.news.notify_one();
-        self.barrier_added.notify_one();
-        // With many partitions this takes a while, and Postgres then rests for as long as it worked.
-        if began.elapsed() > STATEMENT_INTERVAL {
-            tokio::time::sleep(began.elapsed()).await;
-        }
-        Ok(())
-    }
-
-    /// Puts what has changed in the catalog into the backlog.
-    pub async fn survey(&self, survey: &mut Survey, first: bool) -> Result<(), Problem> {
-        let changed = survey.look(&self.sink.wants()).await?;
-        if changed.is_some() {
-            self.backlog.lock().decoder.rules = survey.rules();
-        }
-        let moved = survey.start_coverage(self.feed.settings().second_delete).await?;
-        if moved || changed.is_some() || first {
-            let flushed = postgres::flush_position(&mut survey.sql).await?;
-            let backlog = &mut *self.backlog.lock();
-            changed.into_iter().flatten().for_each(|shape| backlog.changes.invalidate_all(shape));
-            backlog.replay_to = backlog.replay_to.max(flushed);
-            backlog.plan = Some(survey.plan());
             self.news.notify_one();
         }
         Ok(())

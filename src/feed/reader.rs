@@ -68,6 +68,7 @@ impl<S: Sink> Pipeline<'_, S> {
 
     fn take_in(&self, event: Event) -> Result<(), Problem> {
         let backlog = &mut *self.backlog.lock();
+        let before = backlog.position;
         match event {
             Event::Begin { xid, commit } => {
                 backlog.decoder.begin(xid);
@@ -87,6 +88,9 @@ impl<S: Sink> Pipeline<'_, S> {
             }
             Event::KeepAlive { sent, .. } => backlog.position = backlog.position.max(sent),
             Event::Message => {}
+        }
+        if backlog.position > before {
+            self.checks.wal_moved.notify_one();
         }
         backlog.last_event = Moment::now();
         if backlog.has_news() {

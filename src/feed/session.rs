@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use sqlx::PgConnection;
 use tokio::sync::mpsc;
 
+use super::pause::ready_publication;
 use super::pipeline::Pipeline;
+use super::schema_changes::Depth;
 use super::slot::Stream;
 use super::survey::Survey;
 use super::{Ask, Batch, Feed, Plan, Scope, Want, reader};
 use crate::cache::ShapeId;
-use crate::postgres::{Catalog, Lsn, Problem, Publication, Server, bounded};
+use crate::postgres::{Catalog, Lsn, Problem, Server, bounded};
 
 /// Where a session's batches go.
 pub trait Sink: Sync {
@@ -45,16 +47,11 @@ impl Session {
         let mut sql = settings.database.connect().await?;
         let server = Server::inspect(&mut sql).await?;
         server.streamable()?;
-        let publication = Publication(&settings.name);
-        if !publication.exists(&mut sql).await? {
-            let wants = feed.wants();
-            publication
-                .create(&mut sql, &server, wants.values().map(|want| &want.shape.table).collect())
-                .await?;
-        }
         // The catalog's statistics lag a migration, and a plan that scans it for each partition is quadratic.
         bounded(sqlx::raw_sql("set enable_seqscan = off").execute(&mut sql)).await?;
         let (history, catalog) = (server.history(), Catalog::new(server.version, &settings.name));
+        let wants = feed.wants();
+        ready_publication(&mut sql, settings, &catalog, wants.values().map(|want| &want.shape.table)).await?;
         let stamp = catalog.publication_stamp(&mut sql).await?;
         let resume = resume.filter(|(left_on, _)| *left_on == server.identity()).map(|(_, resume)| resume);
         let stream =
@@ -64,7 +61,7 @@ impl Session {
         let (sampler, watcher) = (settings.database.connect().await?, settings.database.connect().await?);
         let inherited = resume.filter(|_| stream.resumed).map_or_default(|resume| resume.plan);
         let stamp = stamp.filter(|_| !stream.resumed);
-        let survey = Survey::new(sql, catalog, &settings.name, history, inherited, stamp);
+        let survey = Survey::new(sql, catalog, history, inherited, stamp);
         tracing::info!(slot, durable = stream.durable, resumed = stream.resumed, "following the WAL");
         feed.report(|state| (state.slot, state.durable_slot) = (Some(slot.into()), Some(stream.durable)));
         Ok(Self { stream, survey, history, database: server.identity(), sampler, watcher })
@@ -86,12 +83,12 @@ impl Session {
 
     /// Streams until something goes wrong, and says what.
     pub async fn run(mut self, feed: &Feed, sink: &impl Sink, asks: &mut mpsc::Receiver<Ask>) -> Problem {
-        let pipeline = Pipeline::new(feed, sink, &self.stream, self.history);
+        let pipeline = Pipeline::new(feed, sink, &self.stream, self.history, self.survey.glance_query());
         let (heartbeats, heartbeats_in) = mpsc::channel(4096);
         let (samples, samples_in) = mpsc::channel(4096);
         // The decoder needs its rules before the first row, and instances the plan before the first answer.
         let surveyed = tokio::select! {
-            surveyed = pipeline.survey(&mut self.survey, true) => surveyed,
+            surveyed = pipeline.survey(&mut self.survey, Depth::First) => surveyed,
             Err(problem) = reader::hold(&mut self.stream.replication) => Err(problem),
         };
         if let Err(problem) = surveyed {
@@ -110,6 +107,7 @@ impl Session {
             ended = pipeline.settle(&mut self.watcher) => ended,
             ended = pipeline.sample(&mut self.sampler, samples_in) => ended,
             ended = pipeline.heartbeat(&mut self.survey, heartbeats_in, &samples) => ended,
+            ended = pipeline.glance_when_the_wal_moves() => ended,
             ended = pipeline.watch_for_failover(self.database) => ended,
             ended = sort => ended,
         };

@@ -1,16 +1,18 @@
 //! Keeps the plan in step with the catalog: publishes tables, notices schema changes, and starts coverage.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use sqlx::PgConnection;
 
 use super::changes::Rule;
+use super::harm::Harm;
 use super::{Followed, Plan, Want};
 use crate::cache::ShapeId;
 use crate::clock::Moment;
-use crate::config::TableName;
-use crate::postgres::{Catalog, Problem, Publication, Table, bounded};
+use crate::postgres::{Catalog, CatalogCache, Problem, PublicationState, Table, GlanceQuery, bounded};
 
 /// How often a table that could not be followed is tried again although its catalog rows are the same.
 const RETRY: Duration = Duration::from_secs(2);
@@ -41,14 +43,18 @@ struct Decoding {
 
 pub struct Survey {
     pub sql: PgConnection,
-    catalog: Catalog,
-    publication: String,
+    cache: CatalogCache,
+    wants: Arc<BTreeMap<ShapeId, Want>>,
+    /// The catalog or the wants have changed since they were last compared.
+    has_news: bool,
+    harm: Harm,
     history: u64,
     /// The last leader's plan, whose coverage carries on where nothing has changed.
     inherited: Plan,
     /// [`Catalog::publication_stamp`] from just before the slot was made. `None` if the slot was resumed.
     stamp: Option<i64>,
     shapes: BTreeMap<ShapeId, Tracked>,
+    /// [`Moment::NEVER`] while there is nothing to try again.
     retry_at: Moment,
 }
 
@@ -56,58 +62,103 @@ impl Survey {
     pub fn new(
         sql: PgConnection,
         catalog: Catalog,
-        publication: &str,
         history: u64,
         inherited: Plan,
         stamp: Option<i64>,
     ) -> Self {
-        let (publication, shapes) = (publication.into(), BTreeMap::new());
-        Self { sql, catalog, publication, history, inherited, stamp, shapes, retry_at: Moment::LONG_AGO }
+        let (cache, (wants, harm, shapes)) = (CatalogCache::new(catalog), Default::default());
+        Self {
+            sql,
+            cache,
+            wants,
+            has_news: true,
+            harm,
+            history,
+            inherited,
+            stamp,
+            shapes,
+            retry_at: Moment::NEVER,
+        }
     }
 
     /// Compares the catalog with what was last seen. If anything differs, returns the shapes whose tables changed.
-    pub async fn look(&mut self, wants: &BTreeMap<ShapeId, Want>) -> Result<Option<Vec<ShapeId>>, Problem> {
-        let names: Vec<_> =
-            wants.values().map(|want| &want.shape.table).collect::<BTreeSet<_>>().into_iter().collect();
-        let mut tables = self.read(&names).await?;
-        let retry = Moment::now() >= self.retry_at;
-        let outdated = |survey: &Self, tables: &HashMap<&TableName, Table>| -> Vec<ShapeId> {
-            let current = |id, want: &Want| {
-                survey.shapes.get(id).is_some_and(|known| {
-                    known.followed.want == *want
-                        && known.followed.fingerprint == tables[&want.shape.table].fingerprint()
-                        && (known.decoding.is_some() || !retry)
-                })
-            };
-            wants.iter().filter(|(id, want)| !current(*id, want)).map(|(id, _)| *id).collect()
-        };
-        let due = outdated(self, &tables);
-        if due.is_empty() && self.shapes.len() == wants.len() {
+    /// Without `wants` it is only a glance, which leaves functions and enums for later.
+    pub async fn look(
+        &mut self,
+        wants: Option<BTreeMap<ShapeId, Want>>,
+    ) -> Result<Option<Vec<ShapeId>>, Problem> {
+        let is_thorough = wants.is_some();
+        if let Some(wants) = wants.filter(|wants| *wants != *self.wants) {
+            self.cache.watch(&wants.values().map(|want| &want.shape.table).collect());
+            (self.wants, self.has_news) = (wants.into(), true);
+        }
+        let has_news =
+            self.cache.refresh(&mut self.sql, is_thorough).await? | std::mem::take(&mut self.has_news);
+        let (wants, retry) = (self.wants.clone(), Moment::now() >= self.retry_at);
+        if has_news {
+            match self.cache.catalog.publication().state(&mut self.sql).await? {
+                PublicationState::Missing => {
+                    return Err(Problem::Behind("its publication was dropped".into()));
+                }
+                PublicationState::Suspended => return Err(Problem::Paused),
+                PublicationState::Whole => self.watch_all_members().await?,
+            }
+        }
+        let has_withdrawn = self.harm.end(&mut self.sql, &self.cache, has_news).await?;
+        if !(has_news || retry || has_withdrawn) {
             return Ok(None);
         }
 
-        let refusals = self.publish(due.iter().map(|id| &wants[id].shape.table).collect(), &tables).await?;
-        tables = self.read(&names).await?;
-        self.retry_at = Moment::now() + RETRY;
+        let refusals = self.publish(&self.outdated(retry)).await;
+        self.has_news = self.cache.refresh(&mut self.sql, false).await?;
+        let outdated = self.outdated(retry);
+        let is_same = outdated.is_empty() && self.shapes.len() == wants.len();
         let mut changed = vec![];
-        for id in outdated(self, &tables) {
-            let (want, table) = (&wants[&id], &tables[&wants[&id].shape.table]);
+        for id in outdated {
+            let (want, table) = (&wants[&id], self.cache.table(&wants[&id].shape.table));
+            let (fingerprint, table) = (table.fingerprint(), table.having(&want.shape.columns).into_owned());
             let before = self.shapes.get(&id).map(|known| &known.followed).or(self.inherited.shapes.get(&id));
-            changed.extend(before.filter(|before| before.fingerprint != table.fingerprint()).map(|_| id));
-            let decoding = self.decoding(id, want, table, refusals.get(&want.shape.table)).await?;
-            self.track(id, want, table, decoding);
+            changed.extend(before.filter(|before| before.fingerprint != fingerprint).map(|_| id));
+            let decoding = self.decoding(id, want, &table, refusals.get(&id)).await?;
+            self.track(id, want, &table, fingerprint, decoding);
         }
         self.shapes.retain(|id, _| wants.contains_key(id));
         self.inherited = Plan::default();
-        Ok(Some(changed))
+        let has_problem = self.shapes.values().any(|shape| shape.decoding.is_none());
+        self.retry_at = if has_problem { Moment::now() + RETRY } else { Moment::NEVER };
+        Ok((!is_same).then_some(changed))
     }
 
-    /// Whether a guarded table differs from what [`Survey::look`] last saw.
-    pub async fn has_changed_under_a_guard(&mut self) -> Result<bool, Problem> {
-        let guarded = self.shapes.values().map(|shape| &shape.followed).filter(|it| it.want.guard.is_some());
-        let (names, known): (Vec<_>, Vec<_>) =
-            guarded.map(|it| (&it.want.shape.table, it.fingerprint)).unzip();
-        Ok(self.catalog.tables(&mut self.sql, &names).await?.iter().map(Table::fingerprint).ne(known))
+    /// The publication can harm a table that no route needs any more.
+    async fn watch_all_members(&mut self) -> Result<(), Problem> {
+        let mut names: BTreeSet<_> = self.wants.values().map(|want| &want.shape.table).collect();
+        let leaves = names.iter().flat_map(|name| self.cache.table(name).leaves());
+        let followed: Vec<_> = leaves.map(|leaf| i64::from(leaf.oid)).collect();
+        let others = self.cache.catalog.publication().members(&mut self.sql, &followed).await?;
+        names.extend(&others);
+        if self.cache.watch(&names) {
+            self.cache.refresh(&mut self.sql, false).await?;
+        }
+        Ok(())
+    }
+
+    fn outdated(&self, retry: bool) -> Vec<ShapeId> {
+        let is_current = |id, want: &Want| {
+            self.shapes.get(id).is_some_and(|known| {
+                known.followed.want == *want
+                    && known.followed.fingerprint == self.cache.table(&want.shape.table).fingerprint()
+                    && (known.decoding.is_some() || !retry)
+            })
+        };
+        self.wants.iter().filter(|(id, want)| !is_current(*id, want)).map(|(id, _)| *id).collect()
+    }
+
+    pub fn glance_query(&self) -> Arc<GlanceQuery> {
+        self.cache.glance_query().clone()
+    }
+
+    pub fn has_materialized_view(&self) -> bool {
+        self.cache.tables().any(Table::has_materialized_view)
     }
 
     /// Covers the shapes that have waited long enough, and says whether the plan has changed. Call it only once the
@@ -117,7 +168,7 @@ impl Survey {
     /// reported. Its id is lower than one taken afterwards, so it has ended once the oldest running id is higher.
     pub async fn start_coverage(&mut self, second_delete: Duration) -> Result<bool, Problem> {
         if self.horizons().any(|horizon| *horizon == Horizon::Untaken) {
-            if self.catalog.publication_stamp(&mut self.sql).await? != self.stamp {
+            if self.cache.catalog.publication_stamp(&mut self.sql).await? != self.stamp {
                 let why = "this minor version of Postgres can miss changes to a table published after the slot was made";
                 return Err(Problem::Impassable(why.into()));
             }
@@ -171,30 +222,25 @@ impl Survey {
         rules
     }
 
-    async fn read<'a>(&mut self, names: &[&'a TableName]) -> Result<HashMap<&'a TableName, Table>, Problem> {
-        Ok(names.iter().copied().zip(self.catalog.tables(&mut self.sql, names).await?).collect())
-    }
-
     /// Publishes the tables that can safely be. Returns what Postgres refused.
-    async fn publish<'a>(
-        &mut self,
-        names: BTreeSet<&'a TableName>,
-        tables: &HashMap<&TableName, Table>,
-    ) -> Result<HashMap<&'a TableName, Problem>, Problem> {
-        let publication = Publication(&self.publication);
-        if !publication.exists(&mut self.sql).await? {
-            return Err(Problem::Behind("its publication was dropped".into()));
-        }
-        let mut refusals = HashMap::new();
-        for name in names.into_iter().filter(|name| self.catalog.obstacle(&tables[name]).is_none()) {
-            for leaf in tables[name].leaves().filter(|leaf| !leaf.published) {
-                if let Err(refusal) = publication.add(&mut self.sql, leaf).await {
-                    refusals.insert(name, refusal);
+    async fn publish(&mut self, shapes: &[ShapeId]) -> HashMap<ShapeId, Problem> {
+        let (catalog, mut outcomes, mut refusals) = (&self.cache.catalog, HashMap::new(), HashMap::new());
+        for id in shapes {
+            let shape = &self.wants[id].shape;
+            let table = self.cache.table(&shape.table).having(&shape.columns);
+            let is_safe = catalog.obstacle(&table).is_none();
+            for leaf in table.leaves().filter(|leaf| is_safe && !leaf.published) {
+                let outcome = match outcomes.entry(leaf.oid) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => new.insert(catalog.publication().add(&mut self.sql, leaf).await),
+                };
+                if let Err(refusal) = outcome {
+                    refusals.insert(*id, table.with_choices(refusal.clone()));
                     break;
                 }
             }
         }
-        Ok(refusals)
+        refusals
     }
 
     /// The inner error is a problem with this shape alone.
@@ -206,9 +252,9 @@ impl Survey {
         refusal: Option<&Problem>,
     ) -> Result<Result<Decoding, Problem>, Problem> {
         let columns =
-            self.catalog.columns(&mut self.sql, &want.shape.table, table, &want.shape.columns).await?;
+            self.cache.catalog.columns(&mut self.sql, &want.shape.table, table, &want.shape.columns).await?;
         Ok(columns.and_then(|columns| {
-            if let Some(obstacle) = self.catalog.obstacle(table) {
+            if let Some(obstacle) = self.cache.catalog.obstacle(table) {
                 return Err(obstacle);
             }
             if let Some(leaf) = table.leaves().find(|leaf| !leaf.published) {
@@ -223,8 +269,14 @@ impl Survey {
         }))
     }
 
-    fn track(&mut self, id: ShapeId, want: &Want, table: &Table, decoding: Result<Decoding, Problem>) {
-        let fingerprint = table.fingerprint();
+    fn track(
+        &mut self,
+        id: ShapeId,
+        want: &Want,
+        table: &Table,
+        fingerprint: u64,
+        decoding: Result<Decoding, Problem>,
+    ) {
         let known = self.shapes.remove(&id);
         let inherited =
             self.inherited.shapes.get(&id).filter(|old| old.want == *want && old.fingerprint == fingerprint);

@@ -14,7 +14,7 @@ use crate::cache::ShapeId;
 use crate::clock::{Backoff, Moment};
 use crate::config::quote_identifier;
 use crate::feed::Settings;
-use crate::postgres::{Catalog, KeyType, Problem, Server, bounded};
+use crate::postgres::{Catalog, KeyType, Problem, Server, bounded, open_keys};
 
 /// Pages in one statement: 2 MiB, and at most 75,000 rows.
 const PAGES: i64 = 256;
@@ -28,10 +28,6 @@ const PATIENCE: Duration = Duration::from_secs(30);
 pub enum ScanError {
     #[error(transparent)]
     Postgres(#[from] Problem),
-    #[error(
-        "{0}. The guard must see every row: run GRANT SELECT ON {1} TO {2}; or, under row-level security, ALTER ROLE {2} BYPASSRLS;"
-    )]
-    Hidden(String, String, String),
     #[error("the filter could not be built: {0}")]
     Filter(String),
     #[error("the guard was replaced, or lost keys, during the scan")]
@@ -56,42 +52,55 @@ impl<'a> Scan<'a> {
 
     /// `at_least` is the number of keys that an earlier scan found.
     pub async fn run(&mut self, settings: &Settings, at_least: u64) -> Result<Filter, ScanError> {
-        let name = &self.preparation.guard.shape.table;
-        let mut sql = settings.database.connect().await?;
-        let server = Server::inspect(&mut sql).await?;
-        let catalog = Catalog::new(server.version, &settings.name);
-        let table = catalog.tables(&mut sql, &[name]).await?.remove(0);
-        let leaves: Vec<i64> = table.leaves().map(|leaf| leaf.oid.into()).collect();
-        self.read_keys(&mut sql, &leaves, at_least).await.map_err(|error| match error {
-            ScanError::Postgres(Problem::Refused { code, message }) if code == Problem::NO_PRIVILEGE => {
-                ScanError::Hidden(message, name.to_string(), server.role)
-            }
-            other => other,
-        })
+        let shape = &self.preparation.guard.shape;
+        let sql = &mut settings.database.connect().await?;
+        let server = Server::inspect(sql).await?;
+        let table =
+            Catalog::new(server.version, &settings.name).tables(sql, &[&shape.table]).await?.remove(0);
+        let table = table.having(&shape.columns);
+        let (mut expected, mut pages) = (0, vec![]);
+        for root in table.roots() {
+            self.patiently(sql, async |sql| open_keys(sql, root, &shape.columns, &server.role).await).await?;
+            let leaves: Vec<i64> = table.leaves_of(root).map(|leaf| leaf.oid.into()).collect();
+            let (sizes, rows) = self.measure(sql, &root.name, &leaves).await?;
+            expected += rows;
+            pages.push(sizes);
+        }
+        let mut filter = Filter::new(at_least.max(expected), self.preparation.guard.odds)
+            .map_err(|cause| ScanError::Filter(cause.into()))?;
+        bounded(sqlx::raw_sql("set enable_seqscan = off").execute(&mut *sql)).await?;
+        for (root, pages) in table.roots().zip(pages) {
+            filter = self.read_keys(sql, &root.name, &pages, filter).await?;
+        }
+        Ok(filter)
+    }
+
+    /// The pages of each of a table's leaves, and about how many rows it has.
+    async fn measure(
+        &mut self,
+        sql: &mut PgConnection,
+        table: &str,
+        leaves: &[i64],
+    ) -> Result<(Vec<i64>, u64), ScanError> {
+        let sizes = "select array(select coalesce(pg_relation_size(leaf::oid), 0) / current_setting('block_size')::int8
+                                  from unnest($1::int8[]) leaf)";
+        let (sizes, _) = self.fetch(sql, || sqlx::query(sizes).bind(leaves)).await?;
+        let pages: Vec<i64> = sizes.try_get(0).map_err(Problem::from)?;
+        let share = (SAMPLE / pages.iter().sum::<i64>().max(1) as f64).min(1.0);
+        let count = format!("select count(*) from {table} tablesample system ({})", share * 100.0);
+        let (count, _) = self.fetch(sql, || sqlx::query(AssertSqlSafe(count.as_str()))).await?;
+        let sampled: i64 = count.try_get(0).map_err(Problem::from)?;
+        Ok((pages, (sampled as f64 / share) as u64))
     }
 
     async fn read_keys(
         &mut self,
         sql: &mut PgConnection,
-        leaves: &[i64],
-        at_least: u64,
+        table: &str,
+        pages: &[i64],
+        mut filter: Filter,
     ) -> Result<Filter, ScanError> {
-        let guard = &self.preparation.guard;
-        let table = &guard.shape.table;
-        let sizes = "select array(select coalesce(pg_relation_size(leaf::oid), 0) / current_setting('block_size')::int8
-                                  from unnest($1::int8[]) leaf)";
-        let (sizes, _) = self.fetch(sql, || sqlx::query(sizes).bind(leaves)).await?;
-        let pages: Vec<i64> = sizes.try_get(0).map_err(Problem::from)?;
-        let (longest, total) = (pages.iter().copied().max().unwrap_or(0), pages.iter().sum::<i64>());
-        let share = (SAMPLE / total.max(1) as f64).min(1.0);
-        let count = format!("select count(*) from {table} tablesample system ({})", share * 100.0);
-        let (count, _) = self.fetch(sql, || sqlx::query(AssertSqlSafe(count.as_str()))).await?;
-        let sampled: i64 = count.try_get(0).map_err(Problem::from)?;
-        let expected = at_least.max((sampled as f64 / share) as u64);
-        let mut filter =
-            Filter::new(expected, guard.odds).map_err(|cause| ScanError::Filter(cause.into()))?;
-
-        bounded(sqlx::raw_sql("set enable_seqscan = off").execute(&mut *sql)).await?;
+        let (guard, longest) = (&self.preparation.guard, pages.iter().copied().max().unwrap_or(0));
         let columns =
             guard.shape.columns.iter().map(|column| format!("array_agg({}::text)", quote_identifier(column)));
         let columns = columns.collect::<Vec<_>>().join(", ");
@@ -117,16 +126,24 @@ impl<'a> Scan<'a> {
         Ok(filter)
     }
 
-    /// Returns a statement's row and how long it took. A lock or a slow moment does not cost all that has been read.
     async fn fetch<'q>(
         &mut self,
         sql: &mut PgConnection,
         query: impl Fn() -> Query<'q, Postgres, PgArguments>,
     ) -> Result<(PgRow, Duration), ScanError> {
+        self.patiently(sql, async |sql| bounded(query().fetch_one(sql)).await).await
+    }
+
+    /// Returns a step's result and how long it took. A lock or a slow moment does not cost all that has been read.
+    async fn patiently<T>(
+        &mut self,
+        sql: &mut PgConnection,
+        step: impl AsyncFn(&mut PgConnection) -> Result<T, Problem>,
+    ) -> Result<(T, Duration), ScanError> {
         let (deadline, mut retry) = (Moment::now() + PATIENCE, RETRY);
         while self.preparation.is_current() {
             let began = Moment::now();
-            let result = bounded(query().fetch_one(&mut *sql)).await;
+            let result = step(sql).await;
             let (ended, took) = (Moment::now(), began.elapsed());
             let code = result.as_ref().err().and_then(Problem::code);
             if !matches!(code, Some(Problem::LOCK_TIMEOUT | Problem::CANCELLED)) || ended > deadline {

@@ -1,57 +1,30 @@
 //! What the catalog says about the tables that routes name.
 
-use sqlx::{AssertSqlSafe, FromRow, PgConnection};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use sqlx::{AssertSqlSafe, PgConnection};
 
-use super::{KeyType, Problem, bounded};
-use crate::config::TableName;
+use super::{Column, KeyType, Problem, Publication, Relation, Table, bounded};
+use crate::config::{TableName, quote_identifier};
 
+const ROOTS: &str = include_str!("roots.sql");
 const RELATIONS: &str = include_str!("relations.sql");
 /// Postgres 14 cannot publish by schema, and lacks the catalog for it.
 const NO_SCHEMAS: &str = "(select 0::oid as oid, 0::oid as pnpubid, 0::oid as pnnspid where false)";
 
-/// A table, partition or view.
-#[derive(Clone, Debug, FromRow)]
-pub struct Relation {
-    root: i32,
-    is_root: bool,
-    #[sqlx(try_from = "i64")]
-    pub oid: u32,
-    /// Quoted for SQL.
-    pub name: String,
-    pub bare_name: String,
-    kind: String,
-    logged: bool,
-    pub full_identity: bool,
-    /// The columns whose old values Postgres sends, unless the identity is FULL.
-    pub identity: Vec<String>,
-    /// Generated columns that are not published. From Postgres 18 on, one in the identity makes updates fail.
-    unsent: Vec<String>,
-    pub published: bool,
-    filtered: bool,
-    membership: String,
-    definition: String,
-}
-
-/// All that stands behind one name in the config. Empty if there is no such table.
-#[derive(Clone, Debug, Default)]
-pub struct Table {
-    relations: Vec<Relation>,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Column {
-    pub name: String,
-    pub type_oid: u32,
-    /// `None` if the feed cannot tell rows apart by it.
-    pub key_type: Option<KeyType>,
-}
+/// Tables whose rows an extension keeps under other names: what they are, its catalog, and how to get their oids.
+const ELSEWHERE: [(&str, &str, &str); 2] = [
+    ("table that Citus distributes", "pg_dist_partition", "logicalrelid::oid::int8"),
+    (
+        "TimescaleDB hypertable",
+        "_timescaledb_catalog.hypertable",
+        "(select oid::int8 from pg_class where relname = table_name and relnamespace = to_regnamespace(quote_ident(schema_name)))",
+    ),
+];
 
 /// Reads the catalog of one server, as one publication sees it.
 #[derive(Clone)]
 pub struct Catalog {
-    version: i32,
-    publication: String,
+    pub(super) version: i32,
+    pub(super) publication: String,
 }
 
 impl Catalog {
@@ -59,17 +32,55 @@ impl Catalog {
         Self { version, publication: publication.into() }
     }
 
-    /// Looks all names up in one statement.
+    pub fn publication(&self) -> Publication<'_> {
+        Publication::new(self)
+    }
+
+    /// Looks all names up at once.
     pub async fn tables(&self, sql: &mut PgConnection, names: &[&TableName]) -> Result<Vec<Table>, Problem> {
-        let query = sqlx::query_as::<_, Relation>(self.adapted(RELATIONS))
-            .bind(names.iter().map(|name| name.schema.as_deref()).collect::<Vec<_>>())
-            .bind(names.iter().map(|name| name.name.as_str()).collect::<Vec<_>>())
-            .bind(&self.publication);
         let mut tables = vec![Table::default(); names.len()];
-        for relation in bounded(query.fetch_all(sql)).await? {
-            tables[relation.root as usize - 1].relations.push(relation);
+        // Each statement stays well inside its timeout.
+        for (names, tables) in std::iter::zip(names.chunks(1_000), tables.chunks_mut(1_000)) {
+            let (schemas, names) = split(names);
+            let query = sqlx::query_as::<_, Relation>(self.adapted(&RELATIONS.replace("ROOTS", ROOTS)));
+            for relation in
+                bounded(query.bind(schemas).bind(names).bind(&self.publication).fetch_all(&mut *sql)).await?
+            {
+                tables[relation.root as usize - 1].relations.push(relation);
+            }
+        }
+        let catalogs = sqlx::query_scalar::<_, String>(
+            "select name from unnest($1::text[]) name, parse_ident(name) parts
+             where exists (select from pg_class c where relname = parts[cardinality(parts)]::name
+                           and (cardinality(parts) = 1 and pg_table_is_visible(c.oid) or relnamespace = to_regnamespace(parts[1])))",
+        );
+        let present = bounded(catalogs.bind(ELSEWHERE.map(|(_, name, _)| name)).fetch_all(&mut *sql)).await?;
+        for (kind, catalog, oid) in
+            ELSEWHERE.iter().filter(|(_, name, _)| present.iter().any(|it| it == name))
+        {
+            let query = AssertSqlSafe(format!("select coalesce({oid}, 0) from {catalog} order by 1"));
+            let oids: Vec<i64> = bounded(sqlx::query_scalar(query).fetch_all(&mut *sql)).await?;
+            let relations = tables.iter_mut().flat_map(|table| &mut table.relations);
+            for relation in relations.filter(|relation| oids.binary_search(&relation.oid.into()).is_ok()) {
+                relation.elsewhere = Some(kind);
+            }
         }
         Ok(tables)
+    }
+
+    /// The oids of [`Table::roots`] for each name, in order.
+    pub(super) async fn roots(
+        sql: &mut PgConnection,
+        names: &[&TableName],
+    ) -> Result<Vec<Vec<u32>>, Problem> {
+        let (mut roots, (schemas, names)) = (vec![vec![]; names.len()], split(names));
+        let query = AssertSqlSafe(format!("select root, oid::int8 from ({ROOTS}) roots order by 2"));
+        for (root, oid) in
+            bounded(sqlx::query_as::<_, (i32, i64)>(query).bind(schemas).bind(names).fetch_all(sql)).await?
+        {
+            roots[root as usize - 1].push(oid as u32);
+        }
+        Ok(roots)
     }
 
     /// On a server that can lose track of newly published tables, a number that changes when any is published.
@@ -104,19 +115,26 @@ impl Catalog {
         table: &Table,
         wanted: &[String],
     ) -> Result<Result<Vec<Column>, Problem>, Problem> {
-        let Some(root) = table.root() else {
+        let roots: Vec<i64> = table.roots().map(|root| root.oid.into()).collect();
+        if roots.is_empty() {
             let all =
                 "select oid::regclass::text from pg_class where relkind in ('r', 'p', 'v') and oid > 16383";
             let names: Vec<String> = bounded(sqlx::query_scalar(all).fetch_all(sql)).await?;
             let nearest = nearest(&name.name, names.iter());
             return Ok(Err(Problem::UnknownTable { table: name.to_string(), nearest }));
-        };
-        let all = if wanted.is_empty() { vec![] } else { columns_of(sql, root.oid).await? };
+        }
+        let all = if wanted.is_empty() { vec![] } else { columns_of(sql, &roots).await? };
         let find = |column: &String| {
-            all.iter().find(|known| known.name == *column).cloned().ok_or_else(|| Problem::UnknownColumn {
+            let mut named = all.iter().filter(|known| known.name == *column);
+            let first = named.next().ok_or_else(|| Problem::UnknownColumn {
                 table: name.to_string(),
                 column: column.clone(),
                 nearest: nearest(column, all.iter().map(|known| &known.name)),
+            })?;
+            // Namesakes may give it different types.
+            Ok(Column {
+                key_type: first.key_type.filter(|_| named.all(|other| other == first)),
+                ..first.clone()
             })
         };
         Ok(wanted.iter().map(find).collect())
@@ -124,38 +142,43 @@ impl Catalog {
 
     /// Why a relation's changes could not be had, or not without harm to the application.
     pub fn obstacle(&self, table: &Table) -> Option<Problem> {
-        table.relations.iter().find_map(|relation| {
-            let table = relation.name.clone();
+        let problem = table.relations.iter().find_map(|relation| {
+            let (table, publication) = (relation.name.clone(), quote_identifier(&self.publication));
             Some(match relation.kind.as_str() {
-                "m" => Problem::Unpublishable { table, kind: "materialized view" },
+                _ if let Some(kind) = relation.elsewhere => Problem::Unpublishable { table, kind },
                 "f" => Problem::Unpublishable { table, kind: "foreign table" },
-                "v" | "p" => return None,
+                "v" | "m" | "p" => return None,
                 _ if relation.oid < 16_384 => Problem::Unpublishable { table, kind: "system table" },
                 _ if !relation.logged => Problem::Unlogged(table),
-                _ if relation.filtered => Problem::Filtered { table, publication: self.publication.clone() },
+                _ if relation.is_harmed() => Problem::Harmed { table, publication },
+                _ if relation.filtered => Problem::Filtered { table, publication },
                 _ if relation.published => return None,
-                _ if !relation.full_identity && relation.identity.is_empty() => Problem::NoIdentity(table),
-                _ if relation.has_unsent_identity() => Problem::GeneratedIdentity(table),
-                _ => return None,
+                _ => relation.lack_of_identity()?,
             })
-        })
+        });
+        problem.map(|problem| table.with_choices(problem))
     }
 }
 
-async fn columns_of(sql: &mut PgConnection, oid: u32) -> Result<Vec<Column>, Problem> {
+fn split<'a>(names: &[&'a TableName]) -> (Vec<Option<&'a str>>, Vec<&'a str>) {
+    names.iter().map(|name| (name.schema.as_deref(), name.name.as_str())).unzip()
+}
+
+async fn columns_of(sql: &mut PgConnection, relations: &[i64]) -> Result<Vec<Column>, Problem> {
     let query = sqlx::query_as::<_, (String, i64, String, bool, bool, bool)>(
-        "with recursive typed(attnum, type) as (
-             select attnum, atttypid from pg_attribute where attrelid = $1::int8::oid and attnum > 0
+        "with recursive typed(relation, attnum, type) as (
+             select attrelid, attnum, atttypid from pg_attribute where attrelid = any($1::int8[]::oid[]) and attnum > 0
            union all
-             select attnum, typbasetype from typed join pg_type on oid = type where typtype = 'd')
-         select a.attname::text, a.atttypid::int8, t.typname::text, t.typtype = 'e',
+             select relation, attnum, typbasetype from typed join pg_type on oid = type where typtype = 'd')
+         select distinct a.attname::text, a.atttypid::int8, t.typname::text, t.typtype = 'e',
                 coalesce(c.collisdeterministic, true), a.attgenerated <> ''
          from typed
          join pg_type t on t.oid = typed.type and t.typtype <> 'd'
-         join pg_attribute a on a.attrelid = $1::int8::oid and a.attnum = typed.attnum
-         left join pg_collation c on c.oid = a.attcollation",
+         join pg_attribute a on a.attrelid = typed.relation and a.attnum = typed.attnum
+         left join pg_collation c on c.oid = a.attcollation
+         order by 1, 2",
     );
-    let rows = bounded(query.bind(i64::from(oid)).fetch_all(sql)).await?;
+    let rows = bounded(query.bind(relations).fetch_all(sql)).await?;
     let column = |(name, type_oid, base, is_enum, deterministic, generated): (_, i64, String, _, _, bool)| {
         // Generated columns are absent from the stream.
         let key_type = KeyType::of(&base, is_enum, deterministic).filter(|_| !generated);
@@ -174,50 +197,4 @@ fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a String>) -> Option<St
         .filter(|(score, _)| *score > 0.8)
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, known)| known.clone())
-}
-
-impl Relation {
-    /// Whether the application's updates would still work, once this is published with FULL identity.
-    pub fn can_have_full_identity(&self) -> bool {
-        self.unsent.is_empty()
-    }
-
-    fn has_unsent_identity(&self) -> bool {
-        self.unsent.iter().any(|column| self.full_identity || self.identity.contains(column))
-    }
-}
-
-impl Table {
-    pub fn root(&self) -> Option<&Relation> {
-        self.relations.iter().find(|relation| relation.is_root)
-    }
-
-    /// The relations that hold rows, and so appear in the stream.
-    pub fn leaves(&self) -> impl Iterator<Item = &Relation> {
-        self.relations.iter().filter(|relation| relation.kind == "r")
-    }
-
-    pub fn is_view(&self) -> bool {
-        self.root().is_some_and(|root| root.kind == "v")
-    }
-
-    /// Changes whenever the definition of anything behind the name does, or its place in the publication.
-    pub fn fingerprint(&self) -> u64 {
-        self.digest(self.membership(), |relation| &relation.definition)
-    }
-
-    /// Changes whenever a relation joins or leaves the name or the publication.
-    pub fn membership(&self) -> u64 {
-        self.digest(0, |relation| &relation.membership)
-    }
-
-    fn digest(&self, seed: u64, part: fn(&Relation) -> &String) -> u64 {
-        self.relations.iter().fold(seed, |seed, relation| xxh3_64_with_seed(part(relation).as_bytes(), seed))
-    }
-
-    /// How rows are told apart by these columns. Empty if they cannot be.
-    pub fn key_types(&self, columns: &[Column]) -> Vec<KeyType> {
-        let types: Option<Vec<_>> = columns.iter().map(|column| column.key_type).collect();
-        types.filter(|_| !self.is_view()).unwrap_or_default()
-    }
 }

@@ -1,7 +1,9 @@
 //! What seawall knows about Postgres: how to connect, what its catalog says, and what is safe to publish.
 
 mod catalog;
+mod catalog_cache;
 mod connect;
+mod key_access;
 mod key_type;
 mod problem;
 mod publication;
@@ -9,20 +11,26 @@ mod replicas;
 mod schema;
 mod server;
 mod standbys;
+mod table;
+mod tripwire;
 
 use std::time::Duration;
 
 use sqlx::PgExecutor;
 
-pub use catalog::{Catalog, Column, Relation, Table};
 pub use connect::{Address, Database, Event, Host, Replication, Status, bounded};
+pub use catalog::Catalog;
+pub use catalog_cache::CatalogCache;
+pub use key_access::open_keys;
 pub use key_type::KeyType;
 pub use problem::Problem;
-pub use publication::Publication;
+pub use publication::{Publication, PublicationState};
 pub use replicas::Replicas;
 pub use schema::{Outline, Reference, Schema};
 pub use server::Server;
 pub use standbys::Standby;
+pub use table::{Column, Relation, Table};
+pub use tripwire::{Marks, GlanceQuery, Tripwire};
 
 /// How often a new connection is made to see whether the primary's address has moved.
 pub const FAILOVER_CHECK: Duration = Duration::from_secs(2);
@@ -33,13 +41,6 @@ pub type Lsn = u64;
 /// The end of all WAL written so far. The flush position will not do for a barrier: it misses asynchronous commits.
 pub async fn insert_position(sql: impl PgExecutor<'_>) -> Result<Lsn, Problem> {
     position(sql, "select (pg_current_wal_insert_lsn() - '0/0')::int8").await
-}
-
-/// The same, with a text that stays the same for as long as no transaction ends that wrote anything.
-pub async fn insert_position_and_snapshot(sql: impl PgExecutor<'_>) -> Result<(Lsn, String), Problem> {
-    let query =
-        sqlx::query_as("select (pg_current_wal_insert_lsn() - '0/0')::int8, pg_current_snapshot()::text");
-    bounded(query.fetch_one(sql)).await.map(|(position, snapshot): (i64, _)| (position as Lsn, snapshot))
 }
 
 /// The end of the WAL that standbys can be sent.

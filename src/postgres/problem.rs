@@ -32,8 +32,7 @@ pub enum Problem {
     NoReplicationRight(String),
     #[error(
         "synchronous_standby_names is '{0}', so seawall would become a synchronous standby and commits would \
-         wait for it. Name the real standbys instead: ALTER SYSTEM SET synchronous_standby_names = 'standby1'; \
-         SELECT pg_reload_conf();"
+         wait for it. List the real standbys in that setting, by their application_name in pg_stat_replication"
     )]
     WouldBeSynchronous(String),
     #[error(
@@ -51,6 +50,30 @@ pub enum Problem {
          (publish = 'insert, update, delete, truncate', publish_via_partition_root = false);"
     )]
     PartialPublication(String),
+    #[error(
+        "publication {publication} leaves some changes out, and must, because {table} has no replica identity. \
+         Give seawall another `name`, for a publication of its own"
+    )]
+    UnfitPublication { publication: String, table: String },
+    #[error(
+        "{table} is in publication {publication} with no usable replica identity, so the application's UPDATE and \
+         DELETE fail. Give it a primary key, or run as the publication's owner: \
+         ALTER PUBLICATION {publication} DROP TABLE ONLY {table};"
+    )]
+    Harmed { table: String, publication: String },
+    #[error(
+        "{0} has lost its replica identity and is locked by another session, so seawall publishes nothing until it \
+         can take that table out"
+    )]
+    Suspended(String),
+    #[error("`seawall pause` is running")]
+    Paused,
+    #[error("waiting for pg_restore to end, since it may be about to make the publication")]
+    Restoring,
+    #[error("the name could mean {0}. Give its schema, or mend this: {1}")]
+    Ambiguous(String, Box<Problem>),
+    #[error("a guard must see the key of every row of {table}, and {cure}")]
+    Hidden { table: String, cure: String },
     #[error("table {table} does not exist{}. Mend depends_on, or give its schema", suggest(nearest))]
     UnknownTable { table: String, nearest: Option<String> },
     #[error("{table} has no column \"{column}\"{}. Mend depends_on", suggest(nearest))]
@@ -66,7 +89,9 @@ pub enum Problem {
          ALTER TABLE {0} REPLICA IDENTITY DEFAULT;"
     )]
     GeneratedIdentity(String),
-    #[error("{0} is unlogged, so its changes are not in the WAL. Run: ALTER TABLE {0} SET LOGGED;")]
+    #[error(
+        "{0} is unlogged, so its changes are not in the WAL. This locks it while it is rewritten. Run: ALTER TABLE {0} SET LOGGED;"
+    )]
     Unlogged(String),
     #[error(
         "{table} is a {kind}, whose changes Postgres does not publish. \
@@ -80,7 +105,7 @@ pub enum Problem {
     NotPublished { table: String, publication: String },
     #[error(
         "publication {publication} has a row filter or column list on {table}. Run: \
-         ALTER PUBLICATION {publication} DROP TABLE {table}; ALTER PUBLICATION {publication} ADD TABLE {table};"
+         ALTER PUBLICATION {publication} DROP TABLE ONLY {table}; ALTER PUBLICATION {publication} ADD TABLE ONLY {table};"
     )]
     Filtered { table: String, publication: String },
     #[error("{0} is locked by another session; seawall will publish it once it is free")]

@@ -27,7 +27,8 @@ const SCHEMA: &str = "
     )
     select jsonb_build_object(
         'oid', c.oid::int8,
-        'name', jsonb_build_object('name', c.relname, 'schema', case when not pg_table_is_visible(c.oid) then nspname end),
+        'name', jsonb_build_object('name', c.relname, 'schema', case when not pg_table_is_visible(c.oid) or exists (
+            select from pg_class o where o.relname = c.relname and o.oid <> c.oid and o.oid > 16383) then nspname end),
         'is_view', c.relkind = 'v',
         'columns', array(select value from jsonb_each_text(named.columns) order by key::int),
         'holds_lists', exists (select from pg_attribute where attrelid = c.oid and not attisdropped
@@ -51,7 +52,7 @@ pub struct Schema {
 #[derive(Debug, Deserialize)]
 pub struct Outline {
     pub oid: u32,
-    /// With its schema only if the search path does not find it.
+    /// With its schema only if the search path does not find it, or it has a namesake.
     pub name: TableName,
     pub is_view: bool,
     pub columns: Vec<String>,

@@ -50,7 +50,9 @@ const READS: &str = "
             where r.ev_class = declared.oid and d.refclassid = 'pg_class'::regclass
         ) below(oid)
     )
-    select distinct case when not pg_table_is_visible(c.oid) then n.nspname::text end as schema, c.relname::text as name
+    select distinct case when not pg_table_is_visible(c.oid)
+            or exists (select from pg_class o where o.relname = c.relname and o.oid <> c.oid and o.oid > 16383)
+        then n.nspname::text end as schema, c.relname::text as name
     from pg_locks l
     join pg_class c on c.oid = l.relation
     join pg_namespace n on n.oid = c.relnamespace

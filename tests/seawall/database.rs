@@ -101,8 +101,7 @@ async fn generated_columns_never_make_updates_fail() {
 
     let advice = sea.cli(&["check"]).await.unwrap();
     assert_eq!(advice.contains("ALTER TABLE sums REPLICA IDENTITY FULL;"), !has_virtual, "{advice}");
-    sea.db.run("alter publication seawall drop table sums; alter table sums replica identity full").await;
-    sea.caught_up().await;
+    sea.write("alter table sums replica identity full").await;
     sea.db.run("update sums set n = 2").await;
 }
 

@@ -93,10 +93,13 @@ async fn rows_hidden_by_row_level_security_keep_the_guard_down() {
     let db = Database::start(&[], &schema).await;
     let config = merge(GUARDED, &format!("postgres.url = '{}'", db.url_as("app")));
     let sea = Stack::starting(db, &[], &config).await;
-    sea.degraded("ALTER ROLE app BYPASSRLS;").await;
+    let policy = "CREATE POLICY app_guard ON items FOR SELECT TO app USING (true);";
+    sea.degraded(policy).await;
     none_is_refused(&sea.db, &[&sea], 1_000..1_100).await;
     assert_eq!(sea.get("/items/50").await.status, 200);
-    sea.db.run("alter role app bypassrls").await;
+    sea.db.run(&format!("{policy} create policy narrow on items as restrictive using (id < 5)")).await;
+    sea.degraded("restrictive policy narrow").await;
+    sea.db.run("drop policy narrow on items; revoke select on items from app; grant select (ctid, id) on items to app").await;
     refuses(&sea, item).await;
     assert_eq!(sea.get("/items/51").await.status, 200);
 }

@@ -38,7 +38,8 @@ async fn a_wrong_config_names_the_file_line_and_fix() {
 async fn unknown_and_unpublishable_tables_are_named_and_spare_other_routes() {
     let schema = format!(
         "{ITEMS} create table bare (id int); insert into bare values (1); create unlogged table scratch (id int primary key);
-         create table lazy (id int primary key deferrable); insert into lazy values (1); create materialized view sums as select 1"
+         create table lazy (id int primary key deferrable); insert into lazy values (1); 
+         create foreign data wrapper nowhere; create server far foreign data wrapper nowhere; create foreign table sums () server far"
     );
     let cases = [
         ("itmes", "the nearest is items"),
@@ -46,7 +47,7 @@ async fn unknown_and_unpublishable_tables_are_named_and_spare_other_routes() {
         ("bare", "ALTER TABLE bare REPLICA IDENTITY FULL;"),
         ("lazy", "ALTER TABLE lazy REPLICA IDENTITY FULL;"),
         ("scratch", "ALTER TABLE scratch SET LOGGED;"),
-        ("sums", "materialized view"),
+        ("sums", "foreign table"),
     ];
     let route = |(n, (dependency, _)): (usize, &(&str, &str))| {
         format!("[[route]]\npath = '/{n}/{{x}}'\ndepends_on = ['{dependency}']\n")

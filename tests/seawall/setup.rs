@@ -128,10 +128,10 @@ async fn running_the_statements_that_it_prints_gives_a_role_all_it_needs() {
     check(&db.url_as("app"), &guarded).await.assert(true, &["role app can stream"]);
     fixes.sort();
     let expected = [
-        "ALTER ROLE app BYPASSRLS;",
         "ALTER ROLE app REPLICATION;",
+        "CREATE POLICY app_guard ON items FOR SELECT TO app USING (true);",
         &db.publication_advice("items").await,
-        "GRANT SELECT ON items TO app;",
+        "GRANT SELECT (ctid, id) ON items TO app;",
     ];
     assert_eq!(fixes, expected);
 }
@@ -212,8 +212,8 @@ async fn init_drafts_from_keys_a_config_that_check_passes() {
         .assert(true, &["Wrote seawall.toml"]);
     let routes = drafted(&folder);
     for expected in [
-        "/api/products/{id}: products.id = {id}, product_tags.product_id = {id}, tags, reviews.product_id = {id}, categories",
-        "/api/reviews: reviews, products, categories",
+        "/api/products/{id}: products.id = {id}, product_tags.product_id = {id}, tags, public.reviews.product_id = {id}, categories",
+        "/api/reviews: public.reviews, products, categories",
         "/api/tags: uncached",
     ] {
         assert!(routes.iter().any(|route| route == expected), "{expected} is not in {routes:#?}");

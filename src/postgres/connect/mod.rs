@@ -91,6 +91,7 @@ pub async fn bounded<T, E: Into<Problem>>(step: impl Future<Output = Result<T, E
 #[derive(Clone)]
 pub struct Database {
     target: Arc<Target>,
+    info: Arc<Conninfo>,
 }
 
 impl Database {
@@ -102,7 +103,18 @@ impl Database {
             let name = if value.is_empty() { "with no value" } else { name };
             tracing::warn!("a Postgres URL has an unknown parameter, which is ignored: {name}");
         }
-        Ok(Self { target: Target::new(&Parameters::gather(info.values)?)?.into() })
+        Self::of(info)
+    }
+
+    fn of(info: Conninfo) -> Result<Self, Problem> {
+        Ok(Self { target: Target::new(&Parameters::gather(info.values.clone())?)?.into(), info: info.into() })
+    }
+
+    /// Another database of the same server.
+    pub fn beside(&self, name: &str) -> Result<Self, Problem> {
+        let mut info = Conninfo::clone(&self.info);
+        info.values.insert("dbname", name.into());
+        Self::of(info)
     }
 
     pub fn name(&self) -> &str {
