@@ -38,7 +38,7 @@ pub enum ConninfoError {
 }
 
 /// What a connection string says. It prints without its secrets.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Conninfo {
     pub values: BTreeMap<&'static str, String>,
     /// A URL's parameters that libpq does not know. Other clients add their own, such as Prisma's `schema`.

@@ -1,10 +1,12 @@
 //! Reasons to end a session whose connections all still work.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use sqlx::PgConnection;
 
 use super::Sink;
+use super::confirmation::Confirmation;
 use super::pipeline::{Ended, Pipeline};
 use super::slot::SlotState;
 use crate::postgres::{FAILOVER_CHECK, Problem, Server};
@@ -36,8 +38,13 @@ impl<S: Sink> Pipeline<'_, S> {
         }
     }
 
-    pub async fn check_health(&self, sql: &mut PgConnection) -> Result<(), Problem> {
-        let settings = self.feed.settings();
+    /// It also says how far the slot may be confirmed.
+    pub async fn check_health(
+        &self,
+        sql: &mut PgConnection,
+        confirmation: &mut Confirmation,
+    ) -> Result<(), Problem> {
+        let (settings, acknowledged) = (self.feed.settings(), self.sink.acknowledged());
         let server = Server::inspect(sql).await?;
         server.streamable()?;
         if server.history() != self.history {
@@ -47,6 +54,9 @@ impl<S: Sink> Pipeline<'_, S> {
             return Err(Problem::Stream(
                 "max_slot_wal_keep_size is no longer set, so the slot must be a temporary one".into(),
             ));
+        }
+        if let Some(position) = confirmation.advance(sql, &server, acknowledged).await? {
+            self.confirmed.fetch_max(position, Relaxed);
         }
         let retained = SlotState::read(sql, &self.slot).await?.map_or(0, |slot| slot.retained());
         self.feed.report(|state| state.retained_wal = Some(retained));

@@ -8,6 +8,7 @@ mod backlog;
 mod barrier;
 mod batch;
 mod changes;
+mod confirmation;
 mod harm;
 mod health;
 mod late_deletes;

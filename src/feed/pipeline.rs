@@ -10,6 +10,7 @@
 //! `heartbeat` in `schema_changes.rs`. One more stage, in `health.rs`, watches for a failover.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -24,7 +25,7 @@ use super::slot::Stream;
 use super::visibility::wait_until_visible;
 use super::{Ask, Feed, Scope, Sink};
 use crate::clock::{Moment, Pace};
-use crate::postgres::{self, Lsn, Problem, Replicas, Standby, Tripwire, GlanceQuery, bounded};
+use crate::postgres::{GlanceQuery, Lsn, Problem, Replicas, Standby, Tripwire, bounded};
 
 /// Between snapshots and samples of the WAL's end, taken together. With messages and heartbeats, it keeps a session
 /// under 1,000 statements a second, whatever the rate of requests and writes.
@@ -46,6 +47,8 @@ pub struct Pipeline<'a, S> {
     pub durable: bool,
     pub backlog: Mutex<Backlog>,
     pub news: Notify,
+    /// How far the slot may be confirmed.
+    pub confirmed: AtomicU64,
     pub pace: Pace,
     pub checks: SchemaChecks,
 }
@@ -53,7 +56,13 @@ pub struct Pipeline<'a, S> {
 pub type Ended = Result<!, Problem>;
 
 impl<'a, S: Sink> Pipeline<'a, S> {
-    pub fn new(feed: &'a Feed, sink: &'a S, stream: &Stream, history: u64, glance_query: Arc<GlanceQuery>) -> Self {
+    pub fn new(
+        feed: &'a Feed,
+        sink: &'a S,
+        stream: &Stream,
+        history: u64,
+        glance_query: Arc<GlanceQuery>,
+    ) -> Self {
         Self {
             feed,
             sink,
@@ -62,6 +71,7 @@ impl<'a, S: Sink> Pipeline<'a, S> {
             durable: stream.durable,
             backlog: Mutex::new(Backlog::new(stream.start)),
             news: Notify::new(),
+            confirmed: AtomicU64::new(0),
             pace: Pace::new(STATEMENT_INTERVAL, BURST),
             checks: SchemaChecks::new(glance_query),
         }

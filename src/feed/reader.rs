@@ -1,5 +1,6 @@
 //! The stage that reads the stream, and tells Postgres how far it may let the WAL go.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -8,7 +9,7 @@ use super::Sink;
 use super::pipeline::{Ended, Pipeline};
 use super::slot::Stream;
 use crate::clock::Moment;
-use crate::postgres::{Event, Lsn, Problem, Replication, Status};
+use crate::postgres::{Event, Problem, Replication};
 
 /// How long rows are left to gather during a large transaction.
 const BULK_PAUSE: Duration = Duration::from_micros(150);
@@ -18,7 +19,7 @@ const STATUS_INTERVAL: Duration = Duration::from_millis(250);
 pub async fn hold(replication: &mut Replication) -> Ended {
     loop {
         tokio::time::sleep(STATUS_INTERVAL).await;
-        replication.report(Status::default()).await?;
+        replication.confirm(0).await?;
     }
 }
 
@@ -26,7 +27,7 @@ impl<S: Sink> Pipeline<'_, S> {
     /// Decodes the stream into the backlog.
     pub async fn read(&self, stream: &mut Stream) -> Ended {
         let replication = &mut stream.replication;
-        let (mut acknowledged, mut status_due) = (0, Moment::now());
+        let mut status_due = Moment::now();
         loop {
             while let Some(event) = replication.buffered()? {
                 if let Event::KeepAlive { wants_status: true, .. } = event {
@@ -35,19 +36,13 @@ impl<S: Sink> Pipeline<'_, S> {
                 self.take_in(event)?;
             }
             if status_due <= Moment::now() {
-                acknowledged = self.sink.acknowledged().max(acknowledged);
-                replication.report(self.status(acknowledged)).await?;
+                replication.confirm(self.confirmed.load(Relaxed)).await?;
                 status_due = Moment::now() + STATUS_INTERVAL;
             }
             // The other stages share this task, and must have their turn even if the socket is never empty.
             tokio::task::yield_now().await;
             self.wait_for_more(replication, status_due).await?;
         }
-    }
-
-    /// What each status update reports.
-    fn status(&self, acknowledged: Lsn) -> Status {
-        Status { write: acknowledged, flush: acknowledged, apply: acknowledged }
     }
 
     async fn wait_for_more(&self, replication: &mut Replication, until: Moment) -> Result<(), Problem> {

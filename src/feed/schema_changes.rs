@@ -7,11 +7,12 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 
 use super::backlog::Barrier;
+use super::confirmation::Confirmation;
 use super::pipeline::{Ended, Pipeline, STATEMENT_INTERVAL};
 use super::survey::Survey;
 use super::{Ask, Scope, Sink};
 use crate::clock::Moment;
-use crate::postgres::{self, Marks, Problem, GlanceQuery};
+use crate::postgres::{self, GlanceQuery, Marks, Problem};
 
 /// After the WAL has moved. The stream can tell of a commit before other sessions see it.
 const GLANCES: [Duration; 2] = [Duration::from_millis(3), Duration::from_millis(27)];
@@ -44,7 +45,8 @@ struct State {
 impl SchemaChecks {
     pub fn new(glance_query: Arc<GlanceQuery>) -> Self {
         let (waiting, wanted, checked, due, barrier_added, wal_moved) = Default::default();
-        let state = Mutex::new(State { glance_query, has_materialized_view: false, waiting, wanted, checked });
+        let state =
+            Mutex::new(State { glance_query, has_materialized_view: false, waiting, wanted, checked });
         Self { state, due, barrier_added, wal_moved }
     }
 
@@ -75,7 +77,8 @@ impl<S: Sink> Pipeline<'_, S> {
         mut queue: mpsc::Receiver<Ask>,
         samples: &mpsc::Sender<Ask>,
     ) -> Ended {
-        let (mut checked, mut next) = (Moment::now(), Moment::LONG_AGO);
+        let (mut checked, mut next, mut confirmation) =
+            (Moment::now(), Moment::LONG_AGO, Confirmation::default());
         loop {
             let mut asks = vec![];
             let due = async {
@@ -95,7 +98,7 @@ impl<S: Sink> Pipeline<'_, S> {
             asks.into_iter().for_each(|ask| drop(samples.try_send(ask)));
             if checked.elapsed() >= Duration::from_millis(500) {
                 checked = began;
-                self.check_health(&mut survey.sql).await?;
+                self.check_health(&mut survey.sql, &mut confirmation).await?;
             }
             // However many instances ask, the catalog is read a few times per interval, and Postgres rests for as
             // long as it worked.

@@ -12,7 +12,7 @@ use super::harm::Harm;
 use super::{Followed, Plan, Want};
 use crate::cache::ShapeId;
 use crate::clock::Moment;
-use crate::postgres::{Catalog, CatalogCache, Problem, PublicationState, Table, GlanceQuery, bounded};
+use crate::postgres::{Catalog, CatalogCache, GlanceQuery, Problem, PublicationState, Table, bounded};
 
 /// How often a table that could not be followed is tried again although its catalog rows are the same.
 const RETRY: Duration = Duration::from_secs(2);

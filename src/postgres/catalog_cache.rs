@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use sqlx::{AssertSqlSafe, PgConnection, Row};
 
-use super::tripwire::{self, Marks, Tripwire, GlanceQuery};
+use super::tripwire::{self, GlanceQuery, Marks, Tripwire};
 use super::{Catalog, Problem, Table, bounded};
 use crate::clock::Moment;
 use crate::config::TableName;

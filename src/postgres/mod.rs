@@ -18,9 +18,9 @@ use std::time::Duration;
 
 use sqlx::PgExecutor;
 
-pub use connect::{Address, Database, Event, Host, Replication, Status, bounded};
 pub use catalog::Catalog;
 pub use catalog_cache::CatalogCache;
+pub use connect::{Address, Database, Event, Host, Replication, bounded};
 pub use key_access::open_keys;
 pub use key_type::KeyType;
 pub use problem::Problem;
@@ -30,7 +30,7 @@ pub use schema::{Outline, Reference, Schema};
 pub use server::Server;
 pub use standbys::Standby;
 pub use table::{Column, Relation, Table};
-pub use tripwire::{Marks, GlanceQuery, Tripwire};
+pub use tripwire::{GlanceQuery, Marks, Tripwire};
 
 /// How often a new connection is made to see whether the primary's address has moved.
 pub const FAILOVER_CHECK: Duration = Duration::from_secs(2);

@@ -73,6 +73,10 @@ impl Server {
         xxh3_64_with_seed(self.started.as_bytes(), self.history())
     }
 
+    pub fn has_synchronous_standbys(&self) -> bool {
+        !self.synchronous_standbys.is_empty()
+    }
+
     pub fn is_primary(&self) -> bool {
         self.history.is_some()
     }

@@ -53,7 +53,11 @@ impl GlanceQuery {
 }
 
 impl Tripwire {
-    pub async fn glance(&mut self, sql: &mut PgConnection, query: &Arc<GlanceQuery>) -> Result<Glance, Problem> {
+    pub async fn glance(
+        &mut self,
+        sql: &mut PgConnection,
+        query: &Arc<GlanceQuery>,
+    ) -> Result<Glance, Problem> {
         if !self.0.as_ref().is_some_and(|set| Arc::ptr_eq(set, query)) {
             let script = prepare("seawall_glance", &query.0, self.0.replace(query.clone()).is_some());
             bounded(sqlx::raw_sql(AssertSqlSafe(script)).execute(&mut *sql)).await?;

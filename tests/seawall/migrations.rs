@@ -98,3 +98,35 @@ async fn the_publication_that_an_administrator_is_asked_for_breaks_no_update() {
         .await;
     assert!(!sea.degraded("Give seawall another `name`").await.contains("ALTER"));
 }
+
+#[tokio::test]
+async fn a_commit_that_waits_for_a_standby_is_never_released() {
+    let sea = Stack::start(&format!("{ITEMS} create table unfollowed (n int)"), &[], ITEM_ROUTE).await;
+    let mut admin = sea.db.session("alter system set synchronous_standby_names = 'absent'").await;
+    let (position, slot) =
+        ("pg_current_wal_lsn() - '0/0'", "select confirmed_flush_lsn - '0/0' from pg_replication_slots");
+    admin
+        .run("select pg_reload_conf(); set synchronous_commit = local; insert into unfollowed values (0)")
+        .await;
+    let written = admin.number(position).await;
+    until("the slot moves on", async || admin.number(slot).await >= written).await;
+
+    let waiting = "select count(*) from pg_stat_activity where wait_event = 'SyncRep'";
+    let mut writers = vec![];
+    for level in ["on", "remote_write", "remote_apply"] {
+        let mut session = sea.db.session(&format!("set synchronous_commit = {level}")).await;
+        writers.push(tokio::spawn(async move { session.run("insert into unfollowed values (1)").await }));
+    }
+    until("the commits wait", async || admin.number(waiting).await == 3).await;
+    let since = std::time::Instant::now();
+    until("the feed has long passed them", async || {
+        sea.caught_up().await;
+        since.elapsed().as_millis() > 1_500
+    })
+    .await;
+    admin.run("alter system set synchronous_standby_names = '*'").await;
+    admin.run("select pg_reload_conf()").await;
+    sea.degraded("seawall would become a synchronous standby").await;
+    assert_eq!(admin.number(waiting).await, 3);
+    assert!(!writers.iter().any(|writer| writer.is_finished()));
+}

@@ -24,7 +24,7 @@ use sqlx::{PgConnection, PgPool};
 use tokio::runtime::{Builder, Runtime};
 
 use self::parameters::Parameters;
-pub use self::replication::{Event, Replication, Status};
+pub use self::replication::{Event, Replication};
 pub use self::socket::{Address, Host};
 use self::target::{Session, Startup, Target};
 use super::Problem;

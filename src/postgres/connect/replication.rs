@@ -32,15 +32,6 @@ pub enum Event {
     },
 }
 
-/// What a status update reports. Postgres takes zero for "unknown".
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct Status {
-    pub write: Lsn,
-    /// The slot lets the WAL before this go.
-    pub flush: Lsn,
-    pub apply: Lsn,
-}
-
 /// It is cut when dropped: a polite stop would wait for a server that may be frozen.
 pub struct Replication {
     wire: Wire,
@@ -96,19 +87,25 @@ impl Replication {
         self.wire.fill().await.map_err(broken)
     }
 
-    /// Postgres ends a stream that has reported nothing for `wal_sender_timeout`.
-    pub async fn report(&mut self, status: Status) -> Result<(), Problem> {
+    /// Lets the slot give up the WAL before `position`. Postgres ends a stream that has not done so for `wal_sender_timeout`.
+    ///
+    /// The position is taken back at once by a zero, which means "unknown" and leaves the slot as it is. Postgres never
+    /// chooses a client whose position is unknown as a synchronous standby.
+    pub async fn confirm(&mut self, position: Lsn) -> Result<(), Problem> {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(POSTGRES_EPOCH);
-        let mut update = vec![b'r'];
-        for field in [status.write, status.flush, status.apply, now.as_micros() as u64] {
-            update.put_u64(field);
-        }
-        // No reply is asked for.
-        update.put_u8(0);
-        self.wire
-            .send(|out| frontend::CopyData::new(&update[..]).map(|it| it.write(out)))
-            .await
-            .map_err(broken)
+        let updates = [position, 0].map(|flushed| {
+            let (mut update, written, applied) = (vec![b'r'], 0, 0);
+            [written, flushed, applied, now.as_micros() as u64]
+                .into_iter()
+                .for_each(|field| update.put_u64(field));
+            // No reply is asked for.
+            update.put_u8(0);
+            update
+        });
+        let sent = self.wire.send(|out| {
+            updates.iter().try_for_each(|update| frontend::CopyData::new(&update[..]).map(|it| it.write(out)))
+        });
+        sent.await.map_err(broken)
     }
 }
 
