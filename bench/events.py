@@ -33,7 +33,8 @@ def catalog_reads(rig: Rig) -> None:
     for tables in rig.size(200, 5), rig.size(10_000, 40):
         create_tables(rig, made, tables)
         made, server, figures = tables, rig.seawall(table_routes(tables)), {}
-        time.sleep(period / 2)
+        # An idle session reports its counts up to 10 s late.
+        time.sleep(period + 1)
         for name, work in ("idle", f"select pg_sleep({period})"), ("under_writes", writes):
             before, started = int(rig.sql(buffers)), time.monotonic()
             rig.sql(work)
