@@ -92,6 +92,10 @@ pub async fn run(address: &Address, keys: &Keys) -> Result<(), Failure> {
 }
 
 async fn transaction(mut redis: Connection, key: &str) -> RedisResult<()> {
+    // The client library can lose its connection over a MULTI that is refused, so Redis is asked first.
+    let may = "return redis.acl_check_cmd('MULTI') and redis.acl_check_cmd('EXEC')
+               or redis.error_reply('NOPERM the user may not run MULTI and EXEC')";
+    redis::Script::new(may).key(key).invoke_async::<()>(&mut redis).await?;
     let mut pipe = redis::pipe();
     pipe.atomic().cmd("HSET").arg((key, "a", 1)).cmd("RENAME").arg((key, key)).cmd("DEL").arg(key);
     pipe.exec_async(&mut redis).await

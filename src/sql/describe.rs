@@ -48,6 +48,7 @@ const READS: &str = "
             select d.refobjid
             from pg_rewrite r join pg_depend d on d.classid = 'pg_rewrite'::regclass and d.objid = r.oid
             where r.ev_class = declared.oid and d.refclassid = 'pg_class'::regclass
+              and (select relkind from pg_class where oid = r.ev_class) = 'v'
         ) below(oid)
     )
     select distinct case when not pg_table_is_visible(c.oid)
@@ -132,7 +133,7 @@ impl Description {
                 (dependency.shape.table.schema.as_deref(), dependency.shape.table.name.as_str())
             })
             .unzip();
-        // Who lists dependencies need list only tables: a view is covered by its own, and the rest cannot be followed.
+        // Who lists dependencies need list only tables: a view is covered by its own, and the rest may be left to `ttl`.
         let kinds: &[&str] = match &route.depends_on[..] {
             _ if route.infers_dependencies => &["r", "p", "v", "m", "f"],
             [] => &[],

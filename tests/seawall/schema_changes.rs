@@ -135,3 +135,17 @@ async fn following_many_tables_reads_little_of_the_catalog() {
     }
     assert!(counts[0] > 0 && counts[1] - counts[0] < 200, "{counts:?}");
 }
+
+#[tokio::test]
+async fn a_materialized_view_does_not_stand_for_the_tables_that_it_was_made_from() {
+    let schema = format!("{ITEMS} create materialized view total as select count(*) from items");
+    let config = "[[route]]\npath = '/both'\nsql = 'select name, count from items, total where id = 1'\ndepends_on = ['total']";
+    let sea = Stack::start(&schema, &[], config).await;
+    assert!(sea.cli(&["check"]).await.is_err());
+    until("it follows both", async || sea.db.number("select count(*) from pg_publication_tables").await == 1)
+        .await;
+    sea.live().await;
+    sea.warm(&["/both"]).await;
+    sea.write("update items set name = 'new' where id = 1").await;
+    assert!(sea.get("/both").await.text().contains("new"));
+}
