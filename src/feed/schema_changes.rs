@@ -11,11 +11,15 @@ use super::confirmation::Confirmation;
 use super::pipeline::{Ended, Pipeline, STATEMENT_INTERVAL};
 use super::survey::Survey;
 use super::{Ask, Scope, Sink};
-use crate::clock::Moment;
+use crate::clock::{Moment, Pace};
 use crate::postgres::{self, GlanceQuery, Marks, Problem};
 
 /// After the WAL has moved. The stream can tell of a commit before other sessions see it.
 const GLANCES: [Duration; 2] = [Duration::from_millis(3), Duration::from_millis(27)];
+
+/// Those that find a change are costly, and a table may be truncated many times a second. Heartbeats go on meanwhile.
+const CHANGE_INTERVAL: Duration = Duration::from_secs(1);
+const CHANGE_BURST: u32 = 10;
 
 #[derive(PartialEq)]
 pub enum Depth {
@@ -35,6 +39,8 @@ struct State {
     glance_query: Arc<GlanceQuery>,
     /// A refresh changes rows through the catalog, so then every barrier must look there.
     has_materialized_view: bool,
+    /// A change has been found since the last glance that the WAL prompted.
+    has_changed: bool,
     waiting: Vec<Barrier>,
     /// What the sampler saw with the last of them.
     wanted: Marks,
@@ -45,8 +51,14 @@ struct State {
 impl SchemaChecks {
     pub fn new(glance_query: Arc<GlanceQuery>) -> Self {
         let (waiting, wanted, checked, due, barrier_added, wal_moved) = Default::default();
-        let state =
-            Mutex::new(State { glance_query, has_materialized_view: false, waiting, wanted, checked });
+        let state = Mutex::new(State {
+            glance_query,
+            has_materialized_view: false,
+            has_changed: false,
+            waiting,
+            wanted,
+            checked,
+        });
         Self { state, due, barrier_added, wal_moved }
     }
 
@@ -108,10 +120,14 @@ impl<S: Sink> Pipeline<'_, S> {
 
     /// A table that has lost its key cannot wait for the next heartbeat.
     pub async fn glance_when_the_wal_moves(&self) -> Ended {
+        let changes = Pace::new(CHANGE_INTERVAL, CHANGE_BURST);
         loop {
             self.checks.wal_moved.notified().await;
             for pause in GLANCES {
                 tokio::time::sleep(pause).await;
+                if std::mem::take(&mut self.checks.state.lock().has_changed) {
+                    changes.step().await;
+                }
                 self.checks.due.notify_one();
             }
         }
@@ -145,7 +161,8 @@ impl<S: Sink> Pipeline<'_, S> {
         let changed = survey.look((depth != Depth::Glance).then(|| self.sink.wants())).await?;
         self.checks.state.lock().glance_query = survey.glance_query();
         if changed.is_some() {
-            self.checks.state.lock().has_materialized_view = survey.has_materialized_view();
+            let state = &mut *self.checks.state.lock();
+            (state.has_materialized_view, state.has_changed) = (survey.has_materialized_view(), true);
             self.backlog.lock().decoder.rules = survey.rules();
         } else if depth == Depth::Glance {
             return Ok(());
